@@ -1,0 +1,46 @@
+# Every target sets up what it needs in $(VENV). Choose the interpreter with PYTHON=python3.13.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+# A strict editable install is a tree of links, which type checkers can follow.
+EDITABLE := --config-settings editable_mode=strict --editable
+SOURCES := $(sort $(shell find core storage actors runtime sim console -type f -not -name '*.pyc'))
+
+.PHONY: demo test lint bench chaos install dev FORCE
+
+demo: install
+	$(BIN)/perdure demo
+
+test: dev
+	$(BIN)/pytest -n 3 $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p perdure
+	$(BIN)/lint-imports
+
+bench: dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: dev
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+install: $(VENV)/installed
+dev: $(VENV)/tools $(VENV)/installed
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/tools: pyproject.toml | $(BIN)/python
+	$(PIP) install $(EDITABLE) '.[dev]'
+	@touch $@
+
+$(VENV)/installed: pyproject.toml $(VENV)/sources
+	$(PIP) install $(EDITABLE) .
+	@touch $@
+
+# Rewritten only when a file comes or goes, which is when the links must be made again.
+$(VENV)/sources: FORCE | $(BIN)/python
+	@echo $(SOURCES) | cmp -s - $@ || echo $(SOURCES) > $@

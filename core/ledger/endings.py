@@ -1,0 +1,137 @@
+"""How a run ends, is reopened, and is removed."""
+
+from perdure.core.codec import digest
+from perdure.core.errors import Duplicate, Error, WrongState
+from perdure.core.ledger import mail, starts
+from perdure.core.ledger import tables as t
+from perdure.core.ledger.records import RunRow, key_name, tags_of
+from perdure.core.ledger.requests import Delete, Halt, Kind, Revive, Tidy
+from perdure.core.ledger.transaction import Transaction
+from perdure.core.status import Status
+from perdure.core.values import NULL
+
+_TIDY_BATCH = 100
+
+
+async def finish(tx: Transaction, row: RunRow, *, keep: bool, owed: bool) -> None:
+    """Follows the write of an ending, whose status and position the row already has."""
+    row.finished_at, row.knocked = tx.now, False
+    if not keep:
+        mail.remove(tx, row, row.mailed)
+        if row.names:
+            await starts.free_names(tx, row, list(row.names))
+    if row.gated:
+        tx.closed.append(row.seq)
+    if owed:
+        tx.make_due(row)
+    else:
+        row.owner = row.wake_at = None
+    tx.notices.news.append(row.id)
+    if row.watchers:
+        await starts.tell_watchers(tx, row, row.watchers)
+
+
+async def cancel_child(tx: Transaction, parent: RunRow, run: str) -> None:
+    """A run that the parent only joined, by its id or key, goes on."""
+    child = await tx.runs.get(run)
+    if child is not None and child.parent == parent.id:
+        mail.put(tx, child, Kind.CANCEL)
+
+
+async def halt(tx: Transaction, request: Halt) -> Error | None:
+    row = await tx.runs.get(request.run)
+    if row is None:
+        return mail.no_run(request.run)
+    if row.ending:
+        return None
+    tx.log(row, 1, request.events)
+    row.turn += 1
+    row.status, row.ending, row.updated_at, row.summary = Status.CANCELLED, row.head, tx.now, NULL
+    await finish(tx, row, keep=False, owed=True)
+    if row.owner is not None:
+        tx.knock(row)
+    await tx.flush()
+    for child in await tx.tables.find(t.RUNS, ("seq", "tagged", digest("parent", row.id)), order=("id",)):
+        if not child.ending and any(watcher == row.id for watcher, _ in child.watchers):
+            await cancel_child(tx, row, child.id)
+    return None
+
+
+async def revive(tx: Transaction, request: Revive) -> Error | None:
+    reopened = []
+    for revival in request.runs:
+        row = await tx.runs.get(revival.run)
+        if row is None:
+            return mail.no_run(revival.run)
+        if row.head != revival.head or not row.status.finished:
+            return WrongState(f"run {row.id!r} has been retried already")
+        names = dict(revival.tokens)
+        if row.key is not None:
+            names[key_name(row.workflow, row.key)] = 0
+        for name, hook in names.items():
+            held = await tx.names.get(name)
+            if held is not None and held.run_id != row.id:
+                what = "a hook's token" if hook else f"the key {row.key!r}"
+                return Duplicate(f"run {row.id!r} cannot be retried while run {held.run_id!r} holds {what}")
+        reopened.append((row, revival, names))
+    for row, revival, names in reopened:
+        for name, hook in names.items():
+            starts.take_name(tx, row, name, hook)
+        tx.log(row, 1, revival.events)
+        row.status, row.ending, row.ended, row.summary = Status.BUSY, 0, revival.ended, NULL
+        row.owner, row.epoch, row.turn = None, row.epoch + 1, row.turn + 1
+        row.updated_at, row.finished_at = tx.now, None
+        tx.make_due(row)
+    return None
+
+
+async def delete(tx: Transaction, request: Delete) -> Error | None:
+    row = await tx.runs.get(request.run)
+    if row is None:
+        return mail.no_run(request.run)
+    if not row.status.finished:
+        return WrongState(f"run {row.id!r} is {row.status}; cancel it before deleting it")
+    await _remove(tx, [row])
+    return None
+
+
+async def tidy(tx: Transaction, request: Tidy) -> bool:
+    await tx.flush()
+    expired: t.Condition = ("expires", "<=", tx.now)
+    names = tx.names.adopt(await tx.tables.find(t.NAMES, expired, limit=_TIDY_BATCH, lock=True))
+    for name in names:
+        tx.names.drop(name.name)
+    gates = await tx.tables.find(t.GATES, expired, limit=_TIDY_BATCH, lock=True)
+    if gates:
+        await tx.tables.delete(t.GATES, [(gate.name,) for gate in gates])
+    old: list[RunRow] = []
+    if request.retention is not None:
+        cutoff = tx.now - request.retention
+        where: t.Condition = ("finished_at", "<=", cutoff)
+        found = await tx.tables.find(t.RUNS, where, order=("finished_at",), limit=_TIDY_BATCH)
+        await tx.runs.fetch(row.id for row in found)
+        rows = filter(None, (tx.runs.rows[row.id] for row in found))
+        # A run that an observer is being told about stays for the next round.
+        old = [
+            row for row in rows if row.finished_at is not None and row.finished_at <= cutoff and not row.owner
+        ]
+        await _remove(tx, old)
+    return max(len(names), len(gates), len(old)) > _TIDY_BATCH // 2
+
+
+async def _remove(tx: Transaction, rows: list[RunRow]) -> None:
+    if not rows:
+        return
+    for row in rows:
+        await starts.free_names(tx, row, list(row.names))
+        for tag in tags_of(row):
+            tx.delete(t.TAGS, (tag, row.seq))
+        tx.runs.drop(row.id)
+        tx.notices.news.append(row.id)
+    await tx.flush()
+    for receipt in tx.receipts.adopt(
+        await tx.tables.find(t.RECEIPTS, ("run", "in", [row.seq for row in rows]))
+    ):
+        tx.receipts.drop(receipt.key)
+    for table in (t.LOG, t.MAIL, t.DATA, t.CHUNKS):
+        await tx.erase(table, [(row.seq,) for row in rows])

@@ -1,0 +1,91 @@
+"""The inbox: who may be sent what, and when a sender must wait."""
+
+from msgspec import Raw
+
+from perdure.core import checks
+from perdure.core.errors import Error, Invalid, NotFound, WrongState
+from perdure.core.ledger import tables as t
+from perdure.core.ledger.records import MailRow, ReceiptRow, RunRow
+from perdure.core.ledger.requests import Kind, Post, Posted
+from perdure.core.ledger.transaction import Transaction
+from perdure.core.values import NULL
+
+_INTERNAL = frozenset({Kind.CHILD_STARTED, Kind.CHILD_ENDED, Kind.CHILD_REFUSED, Kind.REFUSED, Kind.PERMIT})
+_FOR_MACHINES = frozenset({Kind.SEND, Kind.UPDATE, Kind.PUBLISH, Kind.COMPLETE, Kind.PROBE})
+
+
+def no_run(run: str) -> NotFound:
+    return NotFound(f"there is no run {run!r} in this store")
+
+
+def no_hook() -> NotFound:
+    return NotFound("no hook holds this token: its run has not reached the hook yet, or has left it")
+
+
+def misfit(run: str, machine: bool, kind: Kind) -> Error | None:
+    """Why this sort of run takes no such mail."""
+    if kind in _FOR_MACHINES and not machine:
+        return WrongState(f"run {run!r} is a workflow, and {kind} is for machines; use signal")
+    if kind is Kind.SIGNAL and machine:
+        return WrongState(f"run {run!r} is a machine, which takes no signals; use send or update")
+    return None
+
+
+async def post(tx: Transaction, request: Post, *, patient: bool = True) -> Posted | Error:
+    """A sender that is not `patient` commits with other writes, and cannot be asked to come back."""
+    row = await tx.runs.get(request.run)
+    if request.receipt is not None and await tx.receipts.get(request.receipt) is not None:
+        return Posted.REPEATED
+    if request.token is not None and (row is None or row.ending or request.token not in row.names):
+        return no_hook()
+    if row is None:
+        return no_run(request.run)
+    if error := misfit(row.id, row.machine, request.kind):
+        return error
+    if row.ending:
+        status = row.status if row.status.finished else "finished"
+        return WrongState(f"run {row.id!r} is {status}, and takes no more messages")
+    if patient and row.owner is not None and row.shut_until > tx.now:
+        return Posted.LATER
+    logged = request.kind in (Kind.SIGNAL, Kind.DELIVERY)
+    if logged and row.head + row.mailed - row.taken >= checks.MAX_EVENTS - 1:
+        return Invalid(
+            f"the log of run {row.id!r} is full at {checks.MAX_EVENTS:,} events; see continue_as_new"
+        )
+    if request.receipt is not None:
+        tx.receipts.put(ReceiptRow(request.receipt, row.seq, row.id))
+    entity = 0 if request.token is None else row.names[request.token]
+    put(tx, row, request.kind, id=request.id, entity=entity, body=request.body)
+    return Posted.ACCEPTED
+
+
+def put(
+    tx: Transaction,
+    row: RunRow,
+    kind: Kind,
+    *,
+    id: str = "",
+    entity: int = 0,
+    subject: str = "",
+    body: Raw = NULL,
+) -> None:
+    """Adds mail to the inbox of a run, unless the run has ended."""
+    if row.ending:
+        return
+    row.mailed += 1
+    if kind not in _INTERNAL:
+        row.urgent = row.mailed
+    tx.inserts[t.MAIL].append(MailRow(row.seq, row.mailed, kind, tx.now, id, entity, subject, body))
+    tx.knock(row)
+
+
+def remove(tx: Transaction, row: RunRow, upto: int) -> None:
+    for number in range(row.taken + 1, upto + 1):
+        tx.delete(t.MAIL, (row.seq, number))
+    row.taken = max(row.taken, upto)
+
+
+async def answer(tx: Transaction, row: RunRow, key: str, blob: Raw) -> None:
+    await tx.receipts.get(key)
+    tx.receipts.put(ReceiptRow(key, row.seq, row.id, blob))
+    tx.notices.news.append(row.id)

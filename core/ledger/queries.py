@@ -1,0 +1,250 @@
+"""What can be read from a store. Each query sees one moment of it."""
+
+from collections import defaultdict
+from typing import Generic, TypeVar
+
+from msgspec import Raw, Struct
+
+from perdure.core.checks import MAX_SECONDS
+from perdure.core.ledger import tables as t
+from perdure.core.ledger import versions
+from perdure.core.ledger.records import ChunkRow, DataRow, LogRow, MailRow, NodeRow, NoteRow, RunRow
+from perdure.core.ledger.tables import Condition, R, Table, Tables
+from perdure.core.values import NULL
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Query(Struct, Generic[T_co]):
+    async def answer(self, tables: Tables) -> T_co:
+        raise TypeError(f"{type(self).__name__} does not say how it is answered")
+
+
+class Find(Query[list[R]]):
+    table: Table[R]
+    where: list[Condition]
+    order: tuple[str, ...] = ()
+    descending: bool = False
+    limit: int | None = None
+
+    async def answer(self, tables: Tables) -> list[R]:
+        return await tables.find(
+            self.table, *self.where, order=self.order, descending=self.descending, limit=self.limit
+        )
+
+
+class Stored(Struct):
+    """What an actor needs of one run."""
+
+    row: RunRow
+    log: list[LogRow] = []
+    """A workflow's whole log, a machine's since its snapshot, or the row of the ending."""
+    mail: list[MailRow] = []
+    data: list[DataRow] = []
+    """The latest version's chain."""
+
+
+class Load(Query[dict[str, Stored]]):
+    runs: list[str]
+    inbox_only: bool = False
+
+    async def answer(self, tables: Tables) -> dict[str, Stored]:
+        found = {row.seq: Stored(row) for row in await tables.find(t.RUNS, ("id", "in", self.runs))}
+        if with_mail := [seq for seq, run in found.items() if run.row.mailed > run.row.taken]:
+            for letter in await tables.find(t.MAIL, ("run", "in", with_mail), order=("run", "number")):
+                found[letter.run].mail.append(letter)
+        if not self.inbox_only:
+            await _load_logs(tables, found)
+        return {run.row.id: run for run in found.values()}
+
+
+async def _load_logs(tables: Tables, found: dict[int, Stored]) -> None:
+    whole = []
+    for seq, run in found.items():
+        row = run.row
+        if row.ending:
+            run.log = await _ending(tables, row)
+            continue
+        if row.snapshot == NULL:
+            whole.append(seq)
+        elif row.head > row.settled:
+            run.log = await tables.find(
+                t.LOG, ("run", "=", seq), ("position", ">", row.settled), order=("position",)
+            )
+        if row.data is not None:
+            run.data = await _chain(tables, seq, row.data.base, row.data.latest)
+    if whole:
+        for entry in await tables.find(t.LOG, ("run", "in", whole), order=("run", "position")):
+            found[entry.run].log.append(entry)
+
+
+async def _ending(tables: Tables, row: RunRow) -> list[LogRow]:
+    return await tables.find(
+        t.LOG, ("run", "=", row.seq), ("position", ">=", row.ending), order=("position",), limit=1
+    )
+
+
+async def _chain(tables: Tables, run: int, first: int, last: int) -> list[DataRow]:
+    where: list[Condition] = [("run", "=", run), ("number", ">=", first), ("number", "<=", last)]
+    return await tables.find(t.DATA, *where, order=("number",))
+
+
+async def _run(tables: Tables, run: str) -> RunRow | None:
+    return next(iter(await tables.find(t.RUNS, ("id", "=", run))), None)
+
+
+class Heard(Struct):
+    rows: dict[str, RunRow]
+    endings: dict[str, Raw]
+    """For each finished run, the events among which its ending is."""
+    answers: dict[str, Raw]
+
+
+class News(Query[Heard]):
+    runs: list[str]
+    endings: set[str]
+    """Those of the runs whose ending is wanted."""
+    receipts: list[str]
+
+    async def answer(self, tables: Tables) -> Heard:
+        rows = {row.id: row for row in await tables.find(t.RUNS, ("id", "in", self.runs))}
+        heard = Heard(rows, {}, {})
+        by_position: dict[int, dict[int, RunRow]] = defaultdict(dict)
+        for row in rows.values():
+            if row.status.finished and row.id in self.endings:
+                by_position[row.ending][row.seq] = row
+        for position, ended in by_position.items():
+            for entry in await tables.find(t.LOG, ("run", "in", list(ended)), ("position", "=", position)):
+                heard.endings[ended.pop(entry.run).id] = entry.events
+            for row in ended.values():
+                heard.endings[row.id] = (await _ending(tables, row))[0].events
+        if self.receipts:
+            receipts = await tables.find(t.RECEIPTS, ("key", "in", self.receipts))
+            heard.answers = {receipt.key: receipt.answer for receipt in receipts if receipt.answer != NULL}
+        return heard
+
+
+class Vitals(Struct):
+    now: float
+    knocked: list[str]
+    unowned_mail: list[str]
+    next_due: float | None
+    nodes: list[NodeRow] = []
+    next_note: float | None = None
+
+
+class Pulse(Query[Vitals]):
+    """What a sweeper looks at. The `census` adds what changes seldom."""
+
+    node: str
+    definitions: list[str]
+    census: bool
+    saturated: bool
+
+    async def answer(self, tables: Tables) -> Vitals:
+        knocked = await tables.find(t.RUNS, ("knock", "=", self.node))
+        first = await tables.due(self.definitions, tables.now + MAX_SECONDS, 1, lock=False)
+        vitals = Vitals(tables.now, [row.id for row in knocked], [], first[0].wake_at if first else None)
+        if self.saturated and first:
+            where: list[Condition] = [("knock", "=", ""), ("definition", "in", self.definitions)]
+            vitals.unowned_mail = [
+                row.id for row in await tables.find(t.RUNS, *where, limit=50) if row.urgent > row.taken
+            ]
+        if self.census:
+            vitals.nodes = await tables.find(t.NODES, order=("id",))
+            notes = await tables.find(t.NOTES, ("due", ">", -MAX_SECONDS), order=("due",), limit=1)
+            vitals.next_note = notes[0].due if notes else None
+        return vitals
+
+
+class Listing(Query[tuple[list[RunRow], list[NodeRow]]]):
+    """Runs, newest first, and the nodes that are alive."""
+
+    where: list[Condition]
+    limit: int
+
+    async def answer(self, tables: Tables) -> tuple[list[RunRow], list[NodeRow]]:
+        rows = await tables.find(t.RUNS, *self.where, order=("seq",), descending=True, limit=self.limit)
+        return rows, [node for node in await tables.find(t.NODES) if node.expires > tables.now]
+
+
+class Counts(Query[dict[str, int]]):
+    where: list[Condition]
+
+    async def answer(self, tables: Tables) -> dict[str, int]:
+        return await tables.count(t.RUNS, "status", *self.where)
+
+
+class Log(Query[Stored | None]):
+    run: str
+    limit: int | None = None
+
+    async def answer(self, tables: Tables) -> Stored | None:
+        if (row := await _run(tables, self.run)) is None:
+            return None
+        return Stored(
+            row, await tables.find(t.LOG, ("run", "=", row.seq), order=("position",), limit=self.limit)
+        )
+
+
+class Versions(Query[Stored | None]):
+    """The chain of the highest version that starts with `prefix`; or without one, of the `last` few."""
+
+    run: str
+    prefix: tuple[int, ...] | None
+    last: int | None = None
+
+    async def answer(self, tables: Tables) -> Stored | None:
+        if (row := await _run(tables, self.run)) is None:
+            return None
+        if row.data is None:
+            return Stored(row)
+        if self.prefix is None:
+            first = 1 if self.last is None else max(1, row.data.count - self.last + 1)
+            wanted = await _chain(tables, row.seq, first, row.data.count)
+            return Stored(
+                row, data=await _chain(tables, row.seq, min(v.base for v in wanted), first - 1) + wanted
+            )
+        if not self.prefix:
+            return Stored(row, data=await _chain(tables, row.seq, row.data.base, row.data.latest))
+        order = ("major", "minor", "patch", "ordinal")
+        best = await tables.find(
+            t.DATA, *versions.matching(row.seq, self.prefix), order=order, descending=True, limit=1
+        )
+        return Stored(row, data=await _chain(tables, row.seq, best[0].base, best[0].number) if best else [])
+
+
+class Chunks(Query[tuple[RunRow | None, list[ChunkRow]]]):
+    run: str
+    stream: str
+    start: int
+    limit: int
+
+    async def answer(self, tables: Tables) -> tuple[RunRow | None, list[ChunkRow]]:
+        row = await _run(tables, self.run)
+        if row is None or row.streams.get(self.stream, 0) <= self.start:
+            return row, []
+        where: list[Condition] = [
+            ("run", "=", row.seq),
+            ("stream", "=", self.stream),
+            ("number", ">=", self.start),
+        ]
+        return row, await tables.find(t.CHUNKS, *where, order=("number",), limit=self.limit)
+
+
+class Addressee(Query[tuple[str | None, bool]]):
+    """The run that a delivery is for, and whether it has had this one already."""
+
+    token: str
+    receipt: str | None
+
+    async def answer(self, tables: Tables) -> tuple[str | None, bool]:
+        if self.receipt is not None and (seen := await tables.find(t.RECEIPTS, ("key", "=", self.receipt))):
+            return seen[0].run_id, True
+        held = await tables.find(t.NAMES, ("name", "=", self.token))
+        return held[0].run_id if held else None, False
+
+
+def notes(kind: str, name: str | None = None) -> Find[NoteRow]:
+    where: list[Condition] = [("kind", "=", kind)]
+    return Find(t.NOTES, where if name is None else [*where, ("name", "=", name)], ("name",))

@@ -1,0 +1,224 @@
+"""The rows that a store keeps. A `Raw` field is a blob: it has been through the codec, and is opaque."""
+
+from msgspec import Raw, Struct
+
+from perdure.core.codec import digest
+from perdure.core.data import Version
+from perdure.core.status import Status
+from perdure.core.values import NULL
+
+
+class DataHead(Struct):
+    """Points at the one latest version of a run's document."""
+
+    count: int
+    latest: int
+    base: int
+    """The whole version that the latest one's deltas start from."""
+    version: Version
+    ordinal: int
+
+
+class RunRow(Struct, omit_defaults=True):
+    seq: int
+    """The run's key in every other table. It grows with each new run."""
+    id: str
+    workflow: str
+    version: int
+    status: Status
+    created_at: float
+    updated_at: float
+    finished_at: float | None = None
+    machine: bool = False
+    state: str | None = None
+    key: str | None = None
+    labels: dict[str, str] = {}
+    attributes: dict[str, str] = {}
+    priority: int = 0
+    parent: str | None = None
+    watchers: list[tuple[str, int]] = []
+    """The runs that await this one, each with its entity for it."""
+    fingerprint: str | None = None
+    """Of the workflow and arguments that an explicit id was first started with."""
+
+    owner: str | None = None
+    epoch: int = 0
+    wake_at: float | None = None
+    orphaned: bool = False
+    """Its last owner died, and no other has written since."""
+
+    head: int = 0
+    turn: int = 0
+    """Counts writes to the log, including those with no event."""
+    lap: int = 0
+    """Counts `continue_as_new`."""
+    settled: int = 0
+    """The body's reactions to events up to this position are stored."""
+    ending: int = 0
+    """The position of the run's ending."""
+    ended: list[int] = []
+    """The entities that have ended, as `spans`."""
+
+    mailed: int = 0
+    taken: int = 0
+    urgent: int = 0
+    """The number of the last mail that must be read before a timer, a disposal or the ending."""
+    knocked: bool = False
+    """Someone else has written something that the owner must read."""
+    shut_until: float = 0.0
+    """New mail waits until then, or until the owner has caught up."""
+
+    names: dict[str, int] = {}
+    """The names that it holds: tokens with their hook's entity, keys with 0."""
+    gated: bool = False
+    streams: dict[str, int] = {}
+    data: DataHead | None = None
+    summary: Raw = NULL
+    snapshot: Raw = NULL
+
+
+class Summary(Struct, omit_defaults=True):
+    waiting_on: list[str] = []
+    error: str | None = None
+
+
+class LogRow(Struct):
+    """The events of one turn. `position` is that of the last."""
+
+    run: int
+    position: int
+    events: Raw
+
+
+class MailRow(Struct, omit_defaults=True):
+    run: int
+    number: int
+    kind: str
+    at: float
+    id: str = ""
+    entity: int = 0
+    subject: str = ""
+    body: Raw = NULL
+
+
+class ReceiptRow(Struct, omit_defaults=True):
+    """Remembers a message id, and in time its answer."""
+
+    key: str
+    run: int
+    run_id: str
+    answer: Raw = NULL
+
+
+class NameRow(Struct, omit_defaults=True):
+    """A key or token, unique in the store."""
+
+    name: str
+    run_id: str
+    expires: float | None = None
+
+
+class TagRow(Struct):
+    """Finds runs by label, attribute, key or parent."""
+
+    tag: str
+    run: int
+
+
+class DataRow(Struct, omit_defaults=True):
+    run: int
+    number: int
+    version: Version
+    ordinal: int
+    at: float
+    base: int
+    """The whole version that this one's deltas start from: `number`, if this one is whole."""
+    value: Raw
+    """`{"value": …}`, with the document or a delta."""
+    aside: bool = False
+    """Published on an older line, so no delta builds on it."""
+
+
+class ChunkRow(Struct):
+    run: int
+    stream: str
+    number: int
+    call: int
+    execution: int
+    value: Raw
+
+
+class Boxed(Struct):
+    """Makes a blob of a bare value."""
+
+    value: Raw
+
+
+class NodeRow(Struct):
+    id: str
+    expires: float
+    lease: float
+    definitions: list[str]
+
+
+class GateRow(Struct, omit_defaults=True):
+    """One limit or rate, for one key."""
+
+    name: str
+    size: int
+    per: float = 0.0
+    """A rate's window; 0 for a limit."""
+    held: int = 0
+    waiting: int = 0
+    arrivals: int = 0
+    starts: list[float] = []
+
+
+class PermitRow(Struct, omit_defaults=True):
+    key: str
+    gate: str
+    run: int
+    run_id: str
+    entity: int
+    rank: int
+    arrival: int
+    held: bool = False
+    called: bool = False
+    """It is waiting, and has been told to ask again."""
+
+
+class NoteRow(Struct, omit_defaults=True):
+    """A small named record outside any run: a definition, a schedule, a plugin's state."""
+
+    kind: str
+    name: str
+    revision: int
+    value: Raw
+    due: float | None = None
+
+
+def definition_name(workflow: str, version: int) -> str:
+    return f"{workflow}@{version}"
+
+
+def key_name(workflow: str, key: str) -> str:
+    return digest("key", workflow, key)
+
+
+def token_name(token: str, web: bool) -> str:
+    return digest("webhook" if web else "hook", token)
+
+
+def receipt_key(scope: str, message: str, *, hook: bool = False) -> str:
+    """`scope` is a run's id, or a token's name."""
+    return digest("delivery" if hook else "message", scope, message)
+
+
+def tags_of(row: RunRow) -> list[str]:
+    tags = [digest("label", *pair) for pair in row.labels.items()]
+    tags += [digest("attribute", *pair) for pair in row.attributes.items()]
+    if row.key is not None:
+        tags.append(key_name(row.workflow, row.key))
+    if row.parent is not None:
+        tags.append(digest("parent", row.parent))
+    return tags

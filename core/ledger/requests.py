@@ -1,0 +1,303 @@
+"""What can be asked of a commit, and what each request gets back. A refusal for a caller is an `Error`."""
+
+from enum import Enum, StrEnum
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Raw, Struct
+
+from perdure.core.data import Change, Version
+from perdure.core.ledger.records import NodeRow, NoteRow, RunRow
+from perdure.core.status import Status
+from perdure.core.values import NULL
+
+T_co = TypeVar("T_co", covariant=True)
+
+NOW = 0.0
+"""A `wake_at` that is due at once, on any clock."""
+
+
+class Request(Struct, Generic[T_co]):
+    """One write. Its parameter is the type of its outcome."""
+
+
+class Kind(StrEnum):
+    """What a piece of mail is."""
+
+    SIGNAL = "signal"
+    DELIVERY = "delivery"
+    CANCEL = "cancel"
+    WAKE = "wake"
+    SEND = "send"
+    UPDATE = "update"
+    PUBLISH = "publish"
+    COMPLETE = "complete"
+    PROBE = "probe"
+    """Asks a machine to answer once it is at rest."""
+    # The rest are written by the ledger or by another run, and never hold up a timer or an ending.
+    CHILD_STARTED = "child_started"
+    CHILD_ENDED = "child_ended"
+    CHILD_REFUSED = "child_refused"
+    REFUSED = "refused"
+    PERMIT = "permit"
+
+
+class Posted(Enum):
+    ACCEPTED = 1
+    REPEATED = 2
+    LATER = 3
+    """The inbox is shut for a moment; send it again."""
+
+
+class Post(Request[Posted]):
+    """Puts mail in a run's inbox."""
+
+    run: str
+    kind: Kind
+    id: str
+    body: Raw = NULL
+    receipt: str | None = None
+    """Makes a second post with this key a no-op."""
+    token: str | None = None
+    """The name of a token that the run must hold."""
+
+
+class Slot(Struct, frozen=True):
+    """A name that a start takes besides its key.
+
+    `unique` refuses the start while the name is held: for `period`, or else until its run ends.
+    `debounce` takes the place of a holder that has not begun.
+    """
+
+    name: str
+    mode: Literal["unique", "debounce"]
+    period: float | None = None
+
+
+class Created(Struct):
+    row: RunRow
+    new: bool
+    clash: bool = False
+    """The id exists, with another workflow or other arguments. Nothing was written."""
+
+
+class Create(Request[Created]):
+    id: str
+    workflow: str
+    version: int
+    events: Raw
+    machine: bool = False
+    start_at: float | None = None
+    key: str | None = None
+    labels: dict[str, str] = {}
+    priority: int = 0
+    fingerprint: str | None = None
+    data: Raw | None = None
+    signal: Post | None = None
+    """Goes to the new run or to the key's holder."""
+    slots: tuple[Slot, ...] = ()
+    owner: str | None = None
+    parent: str | None = None
+    entity: int = 0
+    """The parent's entity for this run."""
+    detached: bool = False
+
+
+class Claim(Struct):
+    """A token that a hook wants. One of the two events joins the log."""
+
+    name: str
+    entity: int
+    won: Raw
+    lost: Raw
+
+
+class Gate(Struct, frozen=True):
+    name: str
+    size: int
+    per: float = 0.0
+
+
+class Ask(Struct):
+    """Permits that a step, or with entity 0 the run, needs. Its start event joins the log with the last."""
+
+    entity: int
+    gates: list[Gate]
+    won: Raw
+
+
+class Chunk(Struct):
+    stream: str
+    value: Raw
+    call: int = 0
+    execution: int = 0
+    origin: int = 0
+    """For a body's chunk, the position of the event that it reacted to."""
+
+
+class Finish(Struct):
+    position: int
+    keep: bool = False
+    """Keeps the key, the tokens and the inbox."""
+    owed: bool = False
+    """An observer has yet to be told."""
+
+
+class Restart(Struct):
+    workflow: str
+    version: int
+
+
+class Extras(Struct):
+    """What commits with a turn's events, beyond the log and the status."""
+
+    attributes: list[tuple[int, dict[str, str | None]]] = []
+    """Each patch with the entity that wrote it."""
+    data: list[Change] = []
+    chunks: list[Chunk] = []
+    starts: list[Create] = []
+    cancels: list[str] = []
+    posts: list[Post] = []
+    answers: list[tuple[str, Raw]] = []
+    disposed: list[str] = []
+    claims: list[Claim] = []
+    returned: list[int] = []
+    asks: list[Ask] = []
+    restart: Restart | None = None
+
+
+class Appended(Struct):
+    knocked: bool = False
+    behind: bool = False
+    """Only without the fence: the events were added, but after others that the writer has not seen."""
+    claims: list[bool] = []
+    granted: list[int] = []
+    """The entities whose asks were met, in log order, after the claims."""
+    ask_again: dict[int, float] = {}
+    """When a rate will have room, for an entity that is first in its line."""
+
+
+class Refused(Struct):
+    reason: Literal["lost", "stale", "finished", "mail", "version"]
+    version: Version | None = None
+
+
+class Append(Request[Appended | Refused]):
+    """One turn of a run, by its owner."""
+
+    run: str
+    seq: int
+    node: str
+    epoch: int
+    head: int
+    turn: int
+    lap: int
+    entries: list[tuple[int, Raw]]
+    """Blobs of events, each with how many it holds."""
+    marks: list[int]
+    """The entity of each event that has one, negated where the event ends it."""
+    status: Status
+    wake_at: float | None
+    settled: int
+    taken: int
+    ordered: bool = False
+    """It must not overtake mail."""
+    summary: Raw = NULL
+    state: str | None = None
+    snapshot: Raw = NULL
+    finish: Finish | None = None
+    extras: Extras | None = None
+
+
+class Halt(Request[None]):
+    """Ends a run at once, with no help from its owner."""
+
+    run: str
+    events: Raw
+
+
+class Revival(Struct):
+    run: str
+    head: int
+    events: Raw
+    tokens: dict[str, int]
+    ended: list[int]
+
+
+class Revive(Request[None]):
+    """Reopens a failed run and its children: all of them or none."""
+
+    runs: list[Revival]
+
+
+class Delete(Request[None]):
+    run: str
+
+
+class Tidy(Request[bool]):
+    """Removes a small batch of what has expired. The outcome says whether more is left."""
+
+    retention: float | None
+
+
+class Beat(Request[bool]):
+    """Renews a node's lease. The outcome is false if the node had none."""
+
+    node: NodeRow
+
+
+class Evict(Request[None]):
+    """Frees all of a node's runs. If its lease `expired`, that is checked again."""
+
+    node: str
+    why: Literal["left", "died", "expired"]
+
+
+class Take(Request[list[RunRow]]):
+    """Claims due runs."""
+
+    node: str
+    definitions: list[str]
+    limit: int
+    only: list[str] | None = None
+    """Looks at these runs and no others."""
+    owned: bool = False
+    """Returns the runs that the node already owns, and claims none."""
+
+
+class Release(Request[None]):
+    run: str
+    node: str
+    epoch: int
+    delay: float | None = None
+    """Makes the run due after this long."""
+    observed: bool = False
+    """Its ending has reached the observers."""
+
+
+class Swap(Request[bool]):
+    """Writes a note, or removes it, unless another writer came first. `start` commits with it."""
+
+    note: NoteRow
+    """With the revision that was read, or 0 for a note that was absent."""
+    remove: bool = False
+    start: Create | None = None
+
+
+class Notices(Struct):
+    """What a commit has made worth a look. They only make things sooner, and may be lost."""
+
+    knocked: list[str] = []
+    """Owned runs with something for their owner to read."""
+    news: list[str] = []
+    """Runs with an ending, an answer or a chunk."""
+    due: bool = False
+    """An unowned run has a new time to wake."""
+    notes: bool = False
+    """A note has a new time to be due."""
+    everything: bool = False
+    """Notices were dropped: look at all of it."""
+
+
+class Committed(Struct):
+    outcomes: list[Any]
+    notices: Notices

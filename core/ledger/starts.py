@@ -1,0 +1,149 @@
+"""Starting a run: its id, its key, and its tie to a parent."""
+
+from perdure.core.data import Change
+from perdure.core.errors import Duplicate, Error
+from perdure.core.ledger import mail, versions
+from perdure.core.ledger import tables as t
+from perdure.core.ledger.records import NameRow, RunRow, TagRow, key_name, tags_of
+from perdure.core.ledger.requests import Create, Created, Kind, Slot
+from perdure.core.ledger.transaction import Transaction
+from perdure.core.status import Status
+
+
+def names_of(request: Create) -> list[str]:
+    names = [slot.name for slot in request.slots]
+    if request.key is not None:
+        names.append(key_name(request.workflow, request.key))
+    return names
+
+
+async def create(tx: Transaction, request: Create) -> Created | Error:
+    row = await tx.runs.get(request.id)
+    if row is not None:
+        return Created(row, new=False, clash=request.fingerprint not in (None, row.fingerprint))
+    if request.key is not None:
+        row = await holder(tx, key_name(request.workflow, request.key))
+    if row is None and request.slots:
+        found = await _slot_holder(tx, request)
+        if isinstance(found, Error):
+            return found
+        row = found
+    new = row is None
+    if row is None:
+        row = await _insert(tx, request)
+    if request.signal is not None:
+        request.signal.run = row.id
+        if isinstance(refusal := await mail.post(tx, request.signal, patient=False), Error):
+            return refusal
+    return Created(row, new)
+
+
+async def start_child(tx: Transaction, parent: RunRow, request: Create) -> None:
+    """The parent hears by mail what became of it. Asking twice does no harm."""
+    outcome = await create(tx, request)
+    if isinstance(outcome, Error) or outcome.clash:
+        why = str(outcome if isinstance(outcome, Error) else clash(request.id))
+        mail.put(tx, parent, Kind.CHILD_REFUSED, entity=request.entity, subject=why)
+        return
+    child = outcome.row
+    if request.detached or child.id != request.id:
+        mail.put(tx, parent, Kind.CHILD_STARTED, entity=request.entity, subject=child.id)
+    if request.detached:
+        return
+    if (parent.id, request.entity) not in child.watchers:
+        child.watchers.append((parent.id, request.entity))
+        tx.runs.put(child)
+    if child.status.finished:
+        await tell_watchers(tx, child, [(parent.id, request.entity)])
+
+
+async def tell_watchers(tx: Transaction, child: RunRow, watchers: list[tuple[str, int]]) -> None:
+    """Mails each a copy of the log row that holds the child's ending."""
+    unwritten = [row for row in reversed(tx.inserts[t.LOG]) if row.run == child.seq] if tx.fence else []
+    if unwritten and unwritten[0].position == child.ending:
+        entry = unwritten[0]
+    else:
+        await tx.flush()
+        where: list[t.Condition] = [("run", "=", child.seq), ("position", ">=", child.ending)]
+        [entry] = await tx.tables.find(t.LOG, *where, order=("position",), limit=1)
+    for run, entity in watchers:
+        if (parent := await tx.runs.get(run)) is not None:
+            mail.put(tx, parent, Kind.CHILD_ENDED, entity=entity, subject=child.id, body=entry.events)
+
+
+def clash(run: str) -> Duplicate:
+    return Duplicate(f"run {run!r} exists with another workflow or other arguments; choose another id")
+
+
+async def holder(tx: Transaction, name: str) -> RunRow | None:
+    held = await tx.names.get(name)
+    return None if held is None else await tx.runs.get(held.run_id)
+
+
+def take_name(tx: Transaction, row: RunRow, name: str, entity: int = 0) -> None:
+    row.names[name] = entity
+    tx.names.put(NameRow(name, row.id))
+
+
+async def free_names(tx: Transaction, row: RunRow, names: list[str]) -> None:
+    await tx.names.fetch(names)
+    for name in names:
+        if row.names.pop(name, None) is not None:
+            tx.names.drop(name)
+
+
+async def _slot_holder(tx: Transaction, request: Create) -> RunRow | Error | None:
+    for slot in request.slots:
+        held = await tx.names.get(slot.name)
+        if slot.mode == "unique" and held is not None and (held.expires is None or held.expires > tx.now):
+            return Duplicate(f"run {held.run_id!r} of {request.workflow!r} already stands for this start")
+    for slot in request.slots:
+        row = await holder(tx, slot.name) if slot.mode == "debounce" else None
+        if row is not None and await _supersede(tx, row, request, slot):
+            return row
+    return None
+
+
+async def _supersede(tx: Transaction, row: RunRow, request: Create, slot: Slot) -> bool:
+    """Gives a run that has not begun the new start's arguments and time, or else frees its slot."""
+    tx.runs.put(row)
+    if row.head > 1 or row.lap or row.owner is not None or row.mailed:
+        await free_names(tx, row, [slot.name])
+        return False
+    await tx.erase(t.LOG, [(row.seq,)])
+    await tx.erase(t.DATA, [(row.seq,)])
+    row.head, row.data, row.version, row.updated_at = 0, None, request.version, tx.now
+    _begin(tx, row, request)
+    return True
+
+
+async def _insert(tx: Transaction, request: Create) -> RunRow:
+    row = RunRow(
+        await tx.next_seq(), request.id, request.workflow, request.version, Status.PENDING, tx.now, tx.now
+    )
+    row.machine, row.priority, row.fingerprint = request.machine, request.priority, request.fingerprint
+    # A node that was evicted may own nothing: nobody would free its runs again.
+    if request.owner is not None and await tx.nodes.get(request.owner) is not None:
+        row.owner, row.epoch = request.owner, 1
+    if request.labels or request.key is not None or request.parent is not None:
+        row.labels, row.key, row.parent = request.labels, request.key, request.parent
+        tx.inserts[t.TAGS] += [TagRow(tag, row.seq) for tag in tags_of(row)]
+    if request.key is not None:
+        take_name(tx, row, key_name(request.workflow, request.key))
+    for slot in request.slots:
+        if slot.period is None:
+            take_name(tx, row, slot.name)
+        else:
+            tx.names.put(NameRow(slot.name, row.id, tx.now + slot.period))
+    _begin(tx, row, request)
+    return row
+
+
+def _begin(tx: Transaction, row: RunRow, request: Create) -> None:
+    tx.log(row, 1, request.events)
+    if request.data is not None:
+        versions.append(tx, row, Change(request.data, whole=True))
+    row.wake_at = tx.now if request.start_at is None else request.start_at
+    if row.owner is None:
+        tx.notices.due = True
+    tx.runs.put(row)

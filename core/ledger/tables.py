@@ -1,0 +1,125 @@
+"""The tables, and the few operations on them that a store must provide inside a transaction.
+
+A row is one JSON document, beside the columns that find it. The columns are derived from the row.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
+
+import msgspec
+
+from perdure.core.ledger import records as r
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+Condition: TypeAlias = tuple[str, Literal["=", "in", "<", "<=", ">", ">=", "tagged"], Any]
+"""Column, operator, value. A null column matches nothing. ("seq", "tagged", tag) looks in `TAGS`."""
+
+
+class Table(Generic[R]):
+    def __init__(
+        self, name: str, row: type[R], key: str, others: str, values: Callable[[R], tuple[Any, ...]]
+    ):
+        self.name = name
+        self.key = tuple(key.split())
+        self.columns = self.key + tuple(others.split())
+        self.values = values
+        """A row's columns, in order."""
+        self.decode: Callable[[bytes | str], list[R]] = msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
+        """Reads a JSON array of documents."""
+
+
+def _run_columns(row: r.RunRow) -> tuple[Any, ...]:
+    owner = row.owner
+    return (
+        row.seq,
+        row.id,
+        row.workflow,
+        r.definition_name(row.workflow, row.version),
+        row.status.value,
+        row.state,
+        row.created_at,
+        row.finished_at,
+        owner,
+        row.wake_at if owner is None else None,
+        (owner or "") if row.knocked else None,
+    )
+
+
+def _gate_columns(row: r.GateRow) -> tuple[Any, ...]:
+    return row.name, row.starts[-1] + row.per if row.starts and not row.waiting else None
+
+
+RUNS = Table(
+    "runs",
+    r.RunRow,
+    "seq",
+    "id workflow definition status state created_at finished_at owner due knock",
+    _run_columns,
+)
+LOG = Table("log", r.LogRow, "run position", "", lambda row: (row.run, row.position))
+MAIL = Table("mail", r.MailRow, "run number", "", lambda row: (row.run, row.number))
+RECEIPTS = Table("receipts", r.ReceiptRow, "key", "run", lambda row: (row.key, row.run))
+NAMES = Table("names", r.NameRow, "name", "expires", lambda row: (row.name, row.expires))
+TAGS = Table("tags", r.TagRow, "tag run", "", lambda row: (row.tag, row.run))
+DATA = Table(
+    "data",
+    r.DataRow,
+    "run number",
+    "major minor patch ordinal",
+    lambda row: (row.run, row.number, *row.version, row.ordinal),
+)
+CHUNKS = Table("chunks", r.ChunkRow, "run stream number", "", lambda row: (row.run, row.stream, row.number))
+NODES = Table("nodes", r.NodeRow, "id", "", lambda row: (row.id,))
+GATES = Table("gates", r.GateRow, "name", "expires", _gate_columns)
+PERMITS = Table(
+    "permits",
+    r.PermitRow,
+    "key",
+    "run queue rank arrival",
+    lambda row: (row.key, row.run, None if row.held else row.gate, row.rank, row.arrival),
+)
+NOTES = Table("notes", r.NoteRow, "kind name", "due", lambda row: (row.kind, row.name, row.due))
+
+TABLES: tuple[Table[Any], ...] = (
+    RUNS, LOG, MAIL, RECEIPTS, NAMES, TAGS, DATA, CHUNKS, NODES, GATES, PERMITS, NOTES,
+)  # fmt: skip
+
+
+class Tables(Protocol):
+    """One transaction. It sees its own writes, and each row that it returns is a fresh copy.
+
+    Where writers overlap, `lock` keeps rows from other writers until the end, and an insert that meets
+    another writer's row makes the store run the whole transaction again.
+    """
+
+    now: float
+    """The store's clock, in seconds since the epoch."""
+
+    async def find(
+        self,
+        table: Table[R],
+        *where: Condition,
+        order: Sequence[str] = (),
+        descending: bool = False,
+        limit: int | None = None,
+        lock: bool = False,
+    ) -> list[R]: ...
+
+    async def due(
+        self, definitions: Sequence[str], until: float, limit: int, *, lock: bool
+    ) -> list[r.RunRow]:
+        """Unowned runs of these definitions, earliest first. Locking passes over rows that others hold."""
+
+    async def count(self, table: Table[Any], by: str, *where: Condition) -> dict[Any, int]: ...
+
+    async def next_seqs(self, count: int) -> Sequence[int]:
+        """Rising keys for new runs, above those of all stored runs."""
+
+    async def insert(self, table: Table[R], rows: Sequence[R]) -> None: ...
+
+    async def update(self, table: Table[R], rows: Sequence[R], *, columns: bool) -> None:
+        """Replaces stored rows. Without `columns`, only their documents have changed."""
+
+    async def delete(self, table: Table[Any], keys: Sequence[tuple[Any, ...]]) -> None:
+        """Removes rows by key, or by the first columns of their key; all tuples have one length."""

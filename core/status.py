@@ -1,0 +1,23 @@
+"""A run's status."""
+
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    PENDING = "pending"
+    """Not begun."""
+    BUSY = "busy"
+    """Work is in flight."""
+    WAITING = "waiting"
+    """At rest, until a timer or a message."""
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    DISCARDED = "discarded"
+
+    @property
+    def finished(self) -> bool:
+        return self in _FINISHED
+
+
+_FINISHED = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELLED, Status.DISCARDED})
