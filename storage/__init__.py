@@ -1,0 +1,36 @@
+"""Where runs are kept: the `Store` protocol, and the stores that a URL can name."""
+
+import os
+
+from perdure.core.errors import Invalid
+from perdure.storage.memory import MemoryStore
+from perdure.storage.sqlite.store import SqliteStore
+from perdure.storage.store import Capabilities, Store
+
+__all__ = ["Capabilities", "MemoryStore", "SqliteStore", "Store", "store_for"]
+
+
+def store_for(location: str | os.PathLike[str] | None, *, create: bool = True) -> Store:
+    """The store at a path or URL; by default `$PERDURE_STORE`, then `perdure.db`. It opens nothing."""
+    if location is None:
+        location = os.environ.get("PERDURE_STORE", "").strip() or "perdure.db"
+    if isinstance(location, os.PathLike):
+        return SqliteStore(location, create=create)
+    if not isinstance(location, str) or not location or "\0" in location:
+        raise Invalid(f"store must be a path, a URL or a Store, not {location!r}")
+    scheme, separator, rest = location.partition("://")
+    match scheme.lower() if separator else None:
+        case None if location != ":memory:":
+            return SqliteStore(location, create=create)
+        case "sqlite" if rest.startswith("/") and rest not in ("/", "/:memory:"):
+            return SqliteStore(_sqlite_path(rest), create=create)
+        case "memory":
+            return MemoryStore()
+    # The rest of a URL may hold a password.
+    shown = f"{scheme}://…" if separator else location
+    raise Invalid(f"store must be a path, sqlite:///path, postgresql://… or memory://, not {shown!r}")
+
+
+def _sqlite_path(rest: str) -> str:
+    """As in SQLAlchemy, `sqlite:///shop.db` is relative and `sqlite:////var/shop.db` is absolute."""
+    return rest[1:]

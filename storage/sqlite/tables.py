@@ -1,0 +1,138 @@
+"""`Tables` in SQL, on the connection's own thread.
+
+sqlite3 lets go of the GIL for every row that it steps over, and may wait long to get it back. So a
+read returns one row, of concatenated documents, and a write passes many rows to one statement.
+"""
+
+import functools
+import sqlite3
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from perdure.core.ledger.records import RunRow
+from perdure.core.ledger.tables import RUNS, Condition, R, Table
+
+_CHUNKS = (256, 64, 16, 4, 1)
+"""Rows to a statement. A few sizes keep all the statements in sqlite3's cache."""
+_encode = msgspec.json.Encoder().encode
+
+
+class SqliteTables:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.now = time.time()
+        self._connection = connection
+        self._seq = 0
+
+    async def find(
+        self,
+        table: Table[R],
+        *where: Condition,
+        order: Sequence[str] = (),
+        descending: bool = False,
+        limit: int | None = None,
+        lock: bool = False,
+    ) -> list[R]:
+        clause, values = _where(where)
+        if order:
+            clause += " ORDER BY " + ", ".join(f"{column} DESC" if descending else column for column in order)
+        # The LIMIT also keeps SQLite from dropping the order of a subquery that feeds an aggregate.
+        return self._rows(
+            table, f"SELECT doc FROM perdure_{table.name}{clause} LIMIT ?", [*values, _limit(limit)]
+        )
+
+    async def due(self, definitions: Sequence[str], until: float, limit: int, *, lock: bool) -> list[RunRow]:
+        clause, values = _where([("definition", "in", definitions), ("due", "<=", until)])
+        sql = f"SELECT doc FROM perdure_runs INDEXED BY perdure_runs_due{clause} ORDER BY due LIMIT ?"
+        return self._rows(RUNS, sql, [*values, limit])
+
+    async def count(self, table: Table[Any], by: str, *where: Condition) -> dict[Any, int]:
+        clause, values = _where(where)
+        return dict(
+            self._connection.execute(
+                f"SELECT {by}, count(*) FROM perdure_{table.name}{clause} GROUP BY 1", values
+            )
+        )
+
+    async def next_seqs(self, count: int) -> Sequence[int]:
+        if not self._seq:
+            [(self._seq,)] = self._connection.execute(
+                "SELECT coalesce(max(seq), 0) FROM perdure_runs"
+            ).fetchall()
+        self._seq += count
+        return range(self._seq - count + 1, self._seq + 1)
+
+    async def insert(self, table: Table[R], rows: Sequence[R]) -> None:
+        self._write(table, rows, "insert")
+
+    async def update(self, table: Table[R], rows: Sequence[R], *, columns: bool) -> None:
+        self._write(table, rows, "update" if columns else "rewrite")
+
+    async def delete(self, table: Table[Any], keys: Sequence[tuple[Any, ...]]) -> None:
+        if not keys:
+            return
+        if len(keys[0]) == 1:
+            clause, values = _where([(table.key[0], "in", [key for (key,) in keys])])
+            self._connection.execute(f"DELETE FROM perdure_{table.name}{clause}", values)
+        else:
+            match = " AND ".join(f"{column} = ?" for column in table.key[: len(keys[0])])
+            self._connection.executemany(f"DELETE FROM perdure_{table.name} WHERE {match}", keys)
+
+    def _rows(self, table: Table[R], sql: str, values: Sequence[Any]) -> list[R]:
+        try:
+            joined = f"SELECT CAST('[' || group_concat(doc) || ']' AS BLOB) FROM ({sql})"
+            [(documents,)] = self._connection.execute(joined, values).fetchall()
+        except sqlite3.DataError:  # together they pass SQLite's limit for one value
+            return [table.decode(f"[{document}]")[0] for (document,) in self._connection.execute(sql, values)]
+        return table.decode(documents) if documents else []
+
+    def _write(self, table: Table[R], rows: Sequence[R], verb: str) -> None:
+        values: list[Any] = []
+        columns = table.values
+        for row in rows:
+            values += columns(row)
+            values.append(_encode(row))
+        width, done = len(table.columns) + 1, 0
+        for size in _CHUNKS:
+            while len(values) - done >= size * width:
+                self._connection.execute(_statement(table, verb, size), values[done : done + size * width])
+                done += size * width
+
+
+@functools.cache
+def _statement(table: Table[Any], verb: str, size: int) -> str:
+    row = f"({'?, ' * len(table.columns)}CAST(? AS TEXT))"
+    sql = (
+        f"INSERT INTO perdure_{table.name} ({', '.join(table.columns)}, doc) VALUES {', '.join([row] * size)}"
+    )
+    if verb == "insert":
+        return sql
+    # Naming a column rewrites its indexes even if its value stays, which costs pages to sync.
+    changing = (
+        [column for column in table.columns[len(table.key) :] if column != "id"] if verb == "update" else []
+    )
+    assignments = ", ".join(f"{column} = excluded.{column}" for column in [*changing, "doc"])
+    return f"{sql} ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {assignments}"
+
+
+def _where(conditions: Sequence[Condition]) -> tuple[str, list[Any]]:
+    tests, values = [], []
+    for column, op, value in conditions:
+        if op == "tagged":
+            tests.append(f"{column} IN (SELECT run FROM perdure_tags WHERE tag = ?)")
+        elif op != "in":
+            tests.append(f"{column} {op} ?")
+        elif len(value) == 1:
+            tests.append(f"{column} = ?")
+            value = value[0]
+        else:
+            tests.append(f"{column} IN (SELECT value FROM json_each(?))")
+            value = _encode(value).decode()
+        values.append(value)
+    return " WHERE " + " AND ".join(tests) if tests else "", values
+
+
+def _limit(limit: int | None) -> int:
+    return -1 if limit is None else limit

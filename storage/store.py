@@ -1,0 +1,63 @@
+"""The `Store` protocol: what perdure needs of a database."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import attrs
+
+from perdure.core.ledger.queries import Query
+from perdure.core.ledger.requests import Committed, Notices, Request
+
+T = TypeVar("T")
+
+
+@attrs.frozen(kw_only=True)
+class Capabilities:
+    durable: bool
+    """What it has acknowledged outlives the process."""
+    notifications: bool
+    """It tells nodes of each other's commits, so they need not poll often."""
+    fence: bool = True
+    """It refuses an append from a stale head or epoch. Machines need this."""
+
+
+@runtime_checkable
+class Store(Protocol):
+    """One node's connection to the place where runs are kept.
+
+    A store holds no rules: it runs `perdure.core.ledger` over its own `Tables`, in a transaction.
+    Trouble in reaching the database is `Unavailable`, and leaves a commit's outcome unknown.
+    """
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    async def open(self, listener: Callable[[Notices], None]) -> None:
+        """Connects and migrates. `listener` is called on the loop for other nodes' commits."""
+
+    async def close(self) -> None:
+        """Returns promptly, even when the database does not answer."""
+
+    async def commit(self, requests: Sequence[Request[Any]]) -> Committed:
+        """Applies the requests in order, in one transaction that is synced before this returns.
+
+        It is never called again before it has returned.
+        """
+
+    async def read(self, query: Query[T]) -> T:
+        """Sees every commit that has returned, and does not wait for one in progress."""
+
+    async def attend(self, node: str) -> None:
+        """Shows that the node's process is alive, until `close` or its death. It may be called again."""
+
+    async def departed(self, nodes: Sequence[str]) -> list[str]:
+        """Those of the nodes that are known to be dead. When in doubt, a node is not."""
+
+
+def finish_now(work: Coroutine[Any, Any, T]) -> T:
+    """Runs the ledger over tables whose methods never suspend."""
+    try:
+        work.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise RuntimeError("these tables must answer without waiting")
