@@ -1,0 +1,160 @@
+"""What a run actor needs of a workflow or a machine: an event goes in, commands come out, with no I/O."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
+
+import attrs
+import msgspec
+from msgspec import Raw
+
+from perdure.core import errors
+from perdure.core.data import Bump, Document, Version
+from perdure.core.events import Event, HookReceived, Options
+from perdure.core.history import Entry
+from perdure.core.ledger.requests import Gate, Kind
+from perdure.core.retry import Retry
+from perdure.core.values import NULL
+
+
+class Divergence(Exception):
+    """The code does not do what the log says it did."""
+
+
+class Letter(msgspec.Struct, omit_defaults=True):
+    """The body of a piece of mail."""
+
+    name: str | None = None
+    payload: Raw = NULL
+    reason: str | None = None
+    bump: Bump = "none"
+    version: Version | None = None
+    wait: bool = True
+    queue: bool = False
+    sender: str | None = None
+    """The machine whose task sent it. It waits for no answer, but hears of a refusal."""
+
+
+_REFUSALS = {
+    kind.code: kind
+    for kind in (errors.Invalid, errors.NotFound, errors.Duplicate, errors.WrongState, errors.Busy)
+}
+
+
+class Answer(msgspec.Struct, omit_defaults=True):
+    code: str | None = None
+    reason: str = ""
+    child: str | None = None
+    """The machine's open subflow, if that is a machine too."""
+    forward: bool = False
+    """The request is for `child`, and was not taken here."""
+
+    def check(self) -> "Answer":
+        if self.code is not None:
+            raise _REFUSALS[self.code](self.reason)
+        return self
+
+
+LETTER = msgspec.json.Decoder(Letter)
+ANSWER = msgspec.json.Decoder(Answer)
+
+
+class Reply(msgspec.Struct):
+    message: str
+    answer: Answer
+    sender: str | None = None
+
+
+class Emit(msgspec.Struct):
+    stream: str
+    value: Raw
+    origin: int
+
+
+class Continue(msgspec.Struct):
+    workflow: str
+    version: int
+    args: Raw
+    first: int
+    signals: list[HookReceived]
+
+
+Command: TypeAlias = Event | Reply | Emit | Continue
+"""An event, as a command, asks for that event to be recorded and for what it describes to be done."""
+
+
+class Invocation(Protocol):
+    """How one step is to be run."""
+
+    @property
+    def retry(self) -> Retry: ...
+    @property
+    def timeout(self) -> float | None: ...
+    @property
+    def heartbeat(self) -> float | None: ...
+    @property
+    def gates(self) -> list[Gate]: ...
+
+
+@attrs.define
+class Origin:
+    """What a behaviour is built from. It is then given each of `entries`, in order."""
+
+    run: str
+    parent: str | None
+    document: Document
+    entries: Sequence[Entry]
+    settled: int
+    """Events up to this position have been reacted to before."""
+    snapshot: Raw | None
+
+
+class Behaviour(Protocol):
+    @property
+    def state(self) -> str | None:
+        """A machine's state."""
+
+    @property
+    def busy(self) -> bool | None:
+        """Whether a machine holds its mutex. `None` leaves it to the steps in flight."""
+
+    @property
+    def full(self) -> bool:
+        """Whether requests that would queue should stay in the mailbox for now."""
+
+    def apply(self, event: Event, position: int) -> bool:
+        """False if the event is an inert copy. Raises `Divergence`."""
+
+    def take(self, kind: Kind, message: str, letter: Letter) -> None:
+        """Admits or refuses a request. Its `Reply` is among later commands."""
+
+    def commands(self, *, last: bool) -> Sequence[Command]:
+        """Hands out each command once. `last` says that the turn has no more input, so the run may end."""
+
+    def gates(self) -> list[Gate]:
+        """What the run must pass before it starts."""
+
+    def invocation(self, entity: int) -> Invocation: ...
+
+    def waiting_on(self) -> list[str]:
+        """What it awaits besides steps, waits, hooks and children."""
+
+    def snapshot(self) -> Raw | None:
+        """Its whole state, if it is loaded from that and not replayed."""
+
+    def close(self) -> None:
+        """Unloads it, with no effect on the run."""
+
+
+class Definition(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def version(self) -> int: ...
+    @property
+    def timeout(self) -> float | None: ...
+    @property
+    def _machine(self) -> bool: ...
+    @property
+    def _options(self) -> Options: ...
+
+    def _behave(self, origin: Origin) -> Behaviour: ...

@@ -1,0 +1,109 @@
+"""The runs that this node has loaded. It gives them turns, and unloads idle ones past `max_resident`."""
+
+import contextvars
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from perdure.actors.behaviour import Behaviour
+from perdure.actors.run_actor import RunActor
+from perdure.core.ledger.queries import Stored
+from perdure.core.ledger.records import RunRow
+
+if TYPE_CHECKING:
+    from perdure.actors.node import Node
+
+_TURNS_AT_ONCE = 250
+"""Then the host's other tasks get the loop."""
+_REMEMBERED_CRASHES = 1000
+
+
+class Directory:
+    def __init__(self, node: "Node", max_resident: int) -> None:
+        self._node, self._max_resident = node, max_resident
+        self.actors: dict[str, RunActor] = {}
+        self._idle: OrderedDict[str, RunActor] = OrderedDict()
+        """Longest idle first."""
+        self._work: deque[tuple[RunActor | None, Callable[[], None]]] = deque()
+        self._scheduled = False
+        self._context = contextvars.Context()
+        self._crashes: dict[str, int] = {}
+
+    @property
+    def active(self) -> int:
+        return len(self.actors) - len(self._idle)
+
+    @property
+    def quiet(self) -> bool:
+        return not self._work and all(actor.quiet for actor in self.actors.values())
+
+    def adopt(self, row: RunRow, stored: Stored | None = None) -> None:
+        """Makes an actor for a run that this node now owns. `stored` saves it the load."""
+        if (old := self.actors.get(row.id)) is not None:
+            if (old.seq, old.epoch) == (row.seq, row.epoch):
+                return
+            old.leave()
+        actor = RunActor(self._node, row, self._node.definitions[row.workflow, row.version])
+        self.actors[row.id] = actor
+        if stored is None:
+            actor.load()
+        else:
+            actor.loaded(stored)
+
+    def schedule(self, actor: RunActor) -> None:
+        self._idle.pop(actor.id, None)
+        self.defer(actor, actor.take_turn)
+
+    def discard(self, behaviour: Behaviour) -> None:
+        self.defer(None, behaviour.close)
+
+    def defer(self, actor: RunActor | None, work: Callable[[], None]) -> None:
+        """Does work that runs users' code: from a loop callback, in no caller's context, supervised."""
+        self._work.append((actor, work))
+        if not self._scheduled:
+            self._scheduled = True
+            self._node.loop.call_soon(self._run, context=self._context)
+
+    def rested(self, actor: RunActor, *, idle: bool) -> None:
+        if idle:
+            self._idle[actor.id] = actor
+            while len(self.actors) > self._max_resident and self._idle:
+                next(iter(self._idle.values())).release()
+        self._node.eased()
+
+    def left(self, actor: RunActor) -> None:
+        del self.actors[actor.id]
+        self._idle.pop(actor.id, None)
+        self._node.watch.stir(actor.id)
+        self._node.eased()
+
+    def drop_all(self) -> None:
+        for actor in list(self.actors.values()):
+            actor.leave()
+
+    def pause_after_crash(self, run: str) -> float:
+        if len(self._crashes) > _REMEMBERED_CRASHES:
+            self._crashes.clear()
+        count = self._crashes[run] = self._crashes.get(run, 0) + 1
+        return float(min(0.1 * 2 ** min(count, 10), 60))
+
+    def _run(self) -> None:
+        host = self._node.host
+        try:
+            for _ in range(min(len(self._work), _TURNS_AT_ONCE)):
+                actor, work = self._work.popleft()
+                host.turning = None if actor is None else (actor.id, actor.definition.name)
+                try:
+                    work()
+                except BaseException as error:
+                    if actor is None:
+                        raise
+                    if not isinstance(error, Exception):  # Ctrl-C is never an outcome
+                        actor.release(0.0)
+                        raise
+                    actor.crash(error)
+        finally:
+            host.turning = None
+            self._scheduled = bool(self._work)
+            if self._scheduled:
+                self._node.loop.call_soon(self._run, context=self._context)

@@ -1,0 +1,252 @@
+"""What a run has open: steps, waits, hooks and children. It is a fold of the log, for both behaviours."""
+
+import heapq
+from collections.abc import Callable
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from perdure.core import events as ev
+from perdure.core.events import Event
+from perdure.core.signature import NO_ARGUMENTS
+
+START = 0
+"""The timer of a run that has not begun."""
+DEADLINE = -1
+"""The timer of the run's timeout."""
+_SHOWN = 10
+
+
+class OpenStep(msgspec.Struct, omit_defaults=True, gc=False):
+    name: str
+    gated: bool = False
+    attempt: int = 1
+    errors: int = 0
+    crashes: int = 0
+    execution: int = 0
+    since: float = 0.0
+    """When its first attempt began."""
+    running: bool = False
+    due: float | None = None
+
+
+class Open(msgspec.Struct, omit_defaults=True):
+    """The part of the fold that a machine's snapshot keeps."""
+
+    created: ev.RunCreated | None = None
+    started: bool = False
+    deadline: float | None = None
+    stopping: bool = False
+    steps: dict[int, OpenStep] = {}
+    waits: dict[int, ev.WaitCreated] = {}
+    hooks: dict[int, ev.HookCreated] = {}
+    children: dict[int, ev.ChildCreated] = {}
+
+
+class Timers:
+    """At most one deadline for each entity."""
+
+    __slots__ = ("_due", "_heap")
+
+    def __init__(self) -> None:
+        self._due: dict[int, float] = {}
+        self._heap: list[tuple[float, int]] = []
+
+    def set(self, entity: int, due: float) -> None:
+        self._due[entity] = due
+        heapq.heappush(self._heap, (due, entity))
+        if len(self._heap) > 2 * len(self._due) + 64:
+            self._heap = sorted((due, entity) for entity, due in self._due.items())
+
+    def clear(self, entity: int) -> None:
+        self._due.pop(entity, None)
+
+    def earliest(self) -> float | None:
+        heap = self._heap
+        while heap and self._due.get(heap[0][1]) != heap[0][0]:
+            heapq.heappop(heap)
+        return heap[0][0] if heap else None
+
+    def pop_due(self, until: float) -> int | None:
+        if not self._due or (due := self.earliest()) is None or due > until:
+            return None
+        entity = heapq.heappop(self._heap)[1]
+        del self._due[entity]
+        return entity
+
+
+class Effects:
+    __slots__ = ("open", "ready", "timers")
+
+    def __init__(self, kept: Open | None = None) -> None:
+        self.open = kept or Open()
+        self.timers = Timers()
+        self.ready: dict[int, None] = {}
+        """The steps whose next attempt can start, in order."""
+        if kept is not None:
+            self._rebuild()
+
+    def absorb(self, event: Event) -> None:
+        fold = _FOLDS.get(type(event))
+        if fold is not None:
+            fold(self, event)
+
+    def waiting_on(self, blocked: "set[int]") -> list[str]:
+        """For people. `blocked` holds the entities that stand in line for a permit."""
+        now_open, lines = self.open, []
+        if not now_open.started:
+            start = now_open.created and now_open.created.start_at
+            return (
+                ["a permit to start"]
+                if START in blocked
+                else [f"its start, at {moment(start)}"]
+                if start
+                else []
+            )
+        for entity, step in islice(now_open.steps.items(), _SHOWN):
+            if step.running:
+                lines.append(f"step {step.name}")
+            elif entity in blocked:
+                lines.append(f"a permit for step {step.name}")
+            elif step.due is not None and entity not in self.ready:
+                lines.append(f"attempt {step.attempt} of step {step.name}, at {moment(step.due)}")
+            else:
+                lines.append(f"step {step.name}, which has not started")
+        if now_open.waits or now_open.hooks or now_open.children:
+            lines += [f"hook {hook.token}" for hook in islice(now_open.hooks.values(), _SHOWN)]
+            lines += [f"child {child.id}" for child in islice(now_open.children.values(), _SHOWN)]
+            for wait in islice(now_open.waits.values(), _SHOWN):
+                lines.append(f"{'sleep until' if wait.sleep else 'timeout at'} {moment(wait.due)}")
+        more = (
+            len(now_open.steps)
+            + len(now_open.waits)
+            + len(now_open.hooks)
+            + len(now_open.children)
+            - len(lines)
+        )
+        return [*lines, f"{more} more"] if more else lines
+
+    def _rebuild(self) -> None:
+        kept = self.open
+        if not kept.started and kept.created is not None and kept.created.start_at is not None:
+            self.timers.set(START, kept.created.start_at)
+        if kept.deadline is not None:
+            self.timers.set(DEADLINE, kept.deadline)
+        for entity, wait in kept.waits.items():
+            self.timers.set(entity, wait.due)
+        for entity, step in kept.steps.items():
+            if step.due is not None:
+                self.timers.set(entity, step.due)
+            elif not step.running:
+                self.ready[entity] = None
+
+    def _run_created(self, event: ev.RunCreated) -> None:
+        self.open.created = msgspec.structs.replace(event, args=NO_ARGUMENTS)
+        self._rebuild()
+
+    def _run_started(self, event: ev.RunStarted) -> None:
+        self.open.started = True
+        self.timers.clear(START)
+        self._set_deadline(event.deadline)
+
+    def _set_deadline(self, deadline: float | None) -> None:
+        self.open.deadline = deadline
+        if deadline is None:
+            self.timers.clear(DEADLINE)
+        else:
+            self.timers.set(DEADLINE, deadline)
+
+    def _stop_requested(self, event: ev.StopRequested) -> None:
+        self.open.stopping = True
+        if event.how == "timeout":
+            self._set_deadline(None)
+
+    def _run_retried(self, event: ev.RunRetried) -> None:
+        self.open.stopping = False
+        self._set_deadline(event.deadline)
+        for entity, step in self.open.steps.items():
+            self.open.steps[entity] = OpenStep(step.name, step.gated, execution=step.execution)
+            self.timers.clear(entity)
+            self.ready[entity] = None
+
+    def _step_created(self, event: ev.StepCreated) -> None:
+        self.open.steps[event.entity] = OpenStep(event.name, event.gated)
+        self.ready[event.entity] = None
+
+    def _step_started(self, event: ev.StepStarted) -> None:
+        step = self.open.steps[event.entity]
+        step.execution += 1
+        step.since = step.since or event.at
+        if event.attempt >= step.attempt:
+            self.ready.pop(event.entity, None)
+            if step.due is not None:
+                self.timers.clear(event.entity)
+            step.attempt, step.running, step.due = event.attempt, True, None
+
+    def _step_retrying(self, event: ev.StepRetrying) -> None:
+        step = self.open.steps[event.entity]
+        if event.attempt > step.attempt or (event.attempt == step.attempt and event.crashes > step.crashes):
+            step.attempt, step.errors, step.crashes = event.attempt, event.errors, event.crashes
+            step.running, step.due = False, event.due
+            self.ready.pop(event.entity, None)
+            self.timers.set(event.entity, event.due)
+
+    def _step_ended(self, event: Event) -> None:
+        if not self.open.steps.pop(event.entity).running:
+            self.ready.pop(event.entity, None)
+            self.timers.clear(event.entity)
+
+    def _wait_created(self, event: ev.WaitCreated) -> None:
+        self.open.waits[event.entity] = event
+        self.timers.set(event.entity, event.due)
+
+    def _wait_ended(self, event: Event) -> None:
+        del self.open.waits[event.entity]
+        self.timers.clear(event.entity)
+
+    def _hook_created(self, event: ev.HookCreated) -> None:
+        self.open.hooks[event.entity] = event
+
+    def _hook_disposed(self, event: Event) -> None:
+        del self.open.hooks[event.entity]
+
+    def _child_created(self, event: ev.ChildCreated) -> None:
+        self.open.children[event.entity] = event
+
+    def _child_started(self, event: ev.ChildStarted) -> None:
+        # The run that it names is joined as it is, so its arguments are not compared.
+        child = self.open.children[event.entity]
+        self.open.children[event.entity] = msgspec.structs.replace(child, id=event.id, options=ev.Options())
+
+    def _child_ended(self, event: Event) -> None:
+        del self.open.children[event.entity]
+
+
+_FOLDS: dict[type[Event], Callable[[Effects, Any], None]] = {
+    ev.RunCreated: Effects._run_created,
+    ev.RunStarted: Effects._run_started,
+    ev.StopRequested: Effects._stop_requested,
+    ev.RunRetried: Effects._run_retried,
+    ev.StepCreated: Effects._step_created,
+    ev.StepStarted: Effects._step_started,
+    ev.StepRetrying: Effects._step_retrying,
+    ev.StepCompleted: Effects._step_ended,
+    ev.StepFailed: Effects._step_ended,
+    ev.StepCancelled: Effects._step_ended,
+    ev.WaitCreated: Effects._wait_created,
+    ev.WaitCompleted: Effects._wait_ended,
+    ev.WaitCancelled: Effects._wait_ended,
+    ev.HookCreated: Effects._hook_created,
+    ev.HookDisposed: Effects._hook_disposed,
+    ev.ChildCreated: Effects._child_created,
+    ev.ChildStarted: Effects._child_started,
+    ev.ChildCompleted: Effects._child_ended,
+    ev.ChildFailed: Effects._child_ended,
+    ev.ChildCancelled: Effects._child_ended,
+}
+
+
+def moment(when: float) -> str:
+    return datetime.fromtimestamp(when, UTC).isoformat(timespec="seconds")

@@ -1,0 +1,169 @@
+"""All that a node takes from the world besides its store: time, chance and threads.
+
+The simulator and `VirtualRuntime` replace it, and run the same actors.
+"""
+
+import asyncio
+import contextvars
+import logging
+import os
+import platform
+import queue
+import random
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+logger = logging.getLogger("perdure")
+
+_LONGEST_SLEEP = 300.0
+"""The loop's clock stops while a machine is suspended, so long timers look at the wall clock again."""
+_IDLE_THREAD = 30.0
+_WATCH_EVERY = 1.0
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Host:
+    def __init__(self) -> None:
+        self.random = random.Random()
+        self.turning: tuple[str, str] | None = None
+        """The run and workflow whose code has the loop; a new tuple for each turn."""
+        self._threads = _Threads()
+        self._closed = threading.Event()
+
+    def now(self) -> float:
+        return time.time()
+
+    def call_at(self, when: float, callback: Callable[[], None]) -> Timer:
+        """Calls back on the loop, once `now()` has reached `when`."""
+        return _WallTimer(when, callback)
+
+    def call_idle(self, delay: float, callback: Callable[[], None]) -> Timer:
+        """For polls and heartbeats. Virtual time may skip past these when nothing else is happening."""
+        return asyncio.get_running_loop().call_later(delay, callback)
+
+    def secret(self) -> str:
+        return os.urandom(16).hex()
+
+    def new_id(self) -> str:
+        """Ids sort by time, so that new ones sit together in an index."""
+        return f"{int(self.now() * 1000):012x}{self.random.getrandbits(80):020x}"
+
+    def node_id(self) -> str:
+        return f"{platform.node()}-{os.getpid()}-{self.random.getrandbits(32):08x}"
+
+    async def in_thread(self, function: Callable[[], T]) -> T:
+        """Runs it in the caller's context. Cancelling the wait leaves the thread running."""
+        result, error = await self._threads.submit(function)
+        if error is not None:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def start(self) -> None:
+        """Called when a worker starts, on its loop."""
+        threading.Thread(
+            target=self._watch, args=(threading.get_ident(),), name="perdure-watch", daemon=True
+        ).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._threads.close()
+
+    def _watch(self, thread: int) -> None:
+        """Names a body that keeps the loop, which from inside would look like a hang."""
+        seen, count = None, 0
+        while not self._closed.wait(_WATCH_EVERY):
+            turning = self.turning
+            seen, count = turning, count + 1 if turning is seen else 0
+            frame = sys._current_frames().get(thread) if turning is not None and count == 1 else None
+            if turning is not None and frame is not None:
+                logger.warning(
+                    "run %r of workflow %r has not yielded for over a second, and blocks the event loop. "
+                    "Move slow or blocking work into a step. It is at:\n%s",
+                    *turning,
+                    "".join(traceback.format_stack(frame, limit=4)),
+                )
+
+
+class _WallTimer:
+    __slots__ = ("_callback", "_handle", "_when")
+
+    def __init__(self, when: float, callback: Callable[[], None]) -> None:
+        self._when, self._callback = when, callback
+        self._arm()
+
+    def _arm(self) -> None:
+        delay = min(self._when - time.time(), _LONGEST_SLEEP)
+        self._handle = asyncio.get_running_loop().call_later(delay, self._fire)
+
+    def _fire(self) -> None:
+        if time.time() < self._when:
+            self._arm()
+        else:
+            self._callback()
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+
+class _Threads:
+    """Daemon threads, started as needed. The standard pool would not let a process with a stuck step exit."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._closed = False
+
+    def submit(self, function: Callable[[], Any]) -> "asyncio.Future[tuple[Any, BaseException | None]]":
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        future: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+        def settle(outcome: tuple[Any, BaseException | None]) -> None:
+            if not future.done():
+                future.set_result(outcome)
+
+        def job() -> None:
+            outcome: tuple[Any, BaseException | None]
+            try:
+                outcome = context.run(function), None
+            except SystemExit as error:  # it would end only this thread
+                outcome = None, RuntimeError(f"the step called sys.exit({error.code!r})")
+            except BaseException as error:
+                outcome = None, error
+            try:
+                loop.call_soon_threadsafe(settle, outcome)
+            except RuntimeError:
+                logger.debug("a step's thread outlived its event loop")
+
+        self._jobs.put(job)
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._work, name="perdure-step", daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        self._closed = True
+        while self._idle.acquire(blocking=False):
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                job = self._jobs.get(timeout=_IDLE_THREAD)
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+                continue
+            if job is None:
+                return
+            job()
+            del job
+            if self._closed:
+                return
+            self._idle.release()

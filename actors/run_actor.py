@@ -1,0 +1,523 @@
+"""One run's actor: the only writer of its log and status.
+
+It takes its whole mailbox in a turn, appends the result, and starts no effect and gives no answer
+until that has committed. It has no task: the directory calls its turns, and the storage actor its replies.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from perdure.actors import intake
+from perdure.actors.attempt import Attempt
+from perdure.actors.behaviour import Answer, Definition, Divergence
+from perdure.actors.host import Timer
+from perdure.actors.mailbox import Envelope, Mailbox, Message, Report
+from perdure.actors.replica import Replica, events_of
+from perdure.actors.steps import Steps
+from perdure.actors.turn import Turn
+from perdure.core import checks, history
+from perdure.core import events as ev
+from perdure.core.data import Version
+from perdure.core.errors import CorruptedLog, Unavailable
+from perdure.core.failures import capture
+from perdure.core.ledger import requests as q
+from perdure.core.ledger.queries import Stored
+from perdure.core.ledger.records import Boxed, MailRow, RunRow, Summary
+from perdure.core.status import Status
+from perdure.core.values import NULL
+
+if TYPE_CHECKING:
+    from perdure.actors.node import Node
+
+logger = logging.getLogger("perdure")
+
+RECOVERY_BUDGET = 3
+"""Fresh loads after a divergence, before the run fails."""
+
+
+class Phase(Enum):
+    LOADING = auto()
+    READY = auto()
+    READING = auto()
+    """Its inbox."""
+    COMMITTING = auto()
+    GONE = auto()
+
+
+class RunActor:
+    def __init__(self, node: "Node", row: RunRow, definition: Definition) -> None:
+        self.node, self.definition = node, definition
+        self.id, self.seq, self.epoch, self.machine = row.id, row.seq, row.epoch, row.machine
+        self.labels, self.parent, self.attributes = row.labels, row.parent, row.attributes
+        self.secret = ""
+        self.phase = Phase.LOADING
+        self.mailbox = Mailbox()
+        self.steps = Steps(self)
+        self.awaiting: dict[str, Envelope] = {}
+        """Callers on this node whose answer is still to come."""
+        self.direct = node.fenced
+        """Whether this node's callers may skip the inbox. Not once they have collided with mail in it."""
+        self.head = row.head
+        self._turn, self._lap, self._taken, self._settled = row.turn, row.lap, row.taken, row.settled
+        self._replica: Replica | None = None
+        self._stored: Stored | None = None
+        """A load whose replay, or whose first turn, is still to come."""
+        self._inbox_read = False
+        self._inbox: Sequence[MailRow] = ()
+        self._shown: tuple[object, ...] | None = None
+        """What the stored row says of the run, if that is known."""
+        self._poked = self._knocked = self._unsure = self._in_flight = False
+        self._timer: tuple[float, Timer] | None = None
+        self._setbacks = self._divergences = 0
+        self._published: tuple[Version, ...] = ()
+
+    # Messages
+
+    def tell(self, message: Message) -> None:
+        self.mailbox.put(message)
+        self.poke()
+
+    def poke(self) -> None:
+        if not self._poked:
+            self._poked = True
+            if self.phase is Phase.READY:
+                self.node.directory.schedule(self)
+
+    def knock(self) -> None:
+        """There is something for it in the store."""
+        self._knocked = True
+        self.poke()
+
+    @property
+    def quiet(self) -> bool:
+        """Nothing of it is running or uncommitted."""
+        return self.phase is Phase.READY and not self._poked and not self.steps.attempts
+
+    # Loading
+
+    def load(self) -> None:
+        if self.phase is not Phase.GONE:
+            self.phase = Phase.LOADING
+            self.node.storage.load(self.id, self.loaded)
+
+    def loaded(self, stored: Stored | Exception | None) -> None:
+        if self.phase is Phase.GONE:
+            return
+        if isinstance(stored, Exception):
+            self._after_a_while(self.load)
+        elif stored is not None and stored.row.seq == self.seq and stored.row.epoch < self.epoch:
+            self._after_a_while(self.load)  # the read is older than the claim
+        elif stored is None or not self._owns(stored.row):
+            self.leave()
+        else:
+            self._stored, self._inbox_read, self._knocked = stored, False, False
+            self._resume()
+
+    def _owns(self, row: RunRow) -> bool:
+        return (row.seq, row.owner, row.epoch) == (self.seq, self.node.id, self.epoch)
+
+    def _resume(self) -> None:
+        self.phase, self._poked = Phase.READY, True
+        self.node.directory.schedule(self)
+
+    def _replay(self, stored: Stored) -> bool:
+        """Whether the run is ready for its first turn."""
+        row = stored.row
+        if self._replica is None:
+            if self._unsure and row.turn > self._turn:
+                # The append whose reply was lost did land, so its chunks must not be written again.
+                self.mailbox.put_back(
+                    [m for m in self.mailbox.take_all() if not (isinstance(m, Report) and m.sent)]
+                )
+            self.head, self._turn, self._lap, self._taken = row.head, row.turn, row.lap, row.taken
+            self.attributes, self._settled, self._unsure = row.attributes, row.settled, False
+            if row.ending:
+                self._found_ended(stored)
+                return False
+        try:
+            self._replica = self._replica or Replica(self.definition, stored, self.node.codec)
+            if not self._replica.replay():
+                self._resume()
+                return False
+        except Divergence as divergence:
+            self._diverged(divergence, row)
+            return False
+        created = self._replica.effects.open.created
+        assert created is not None
+        self.secret, self._inbox, self._shown, self._divergences = created.secret, stored.mail, None, 0
+        self._replica.document.taken.update(self._published)
+        return True
+
+    def _found_ended(self, stored: Stored) -> None:
+        if stored.row.status.finished:
+            self.leave()
+            self.node.observe(self.id, self.epoch)
+        else:  # without the fence, a writer behind the head has added the ending and left the status
+            self._finish(
+                stored.row, history.first_ending(events_of(stored.log, self.node.codec)), written=True
+            )
+
+    def _diverged(self, divergence: Divergence, row: RunRow) -> None:
+        self._divergences += 1
+        if self._divergences <= RECOVERY_BUDGET:
+            self._reload()
+            return
+        error = CorruptedLog(
+            f"run {self.id!r} cannot be replayed: {divergence}. Put the old code back and retry() the run; "
+            "to change a workflow that has unfinished runs, give it a new version or use patched()"
+        )
+        logger.error("%s", error)
+        self._finish(row, ev.RunFailed(capture(error), at=self.node.host.now()), written=False)
+
+    def _finish(self, row: RunRow, ending: ev.Event, *, written: bool) -> None:
+        """Ends the run with no turn of its behaviour."""
+        entries = [] if written else [(1, self.node.codec.pack([ending]))]
+        request = self._append(entries, [], Status.BUSY, None, row.settled)
+        request.snapshot, request.state = row.snapshot, row.state
+        self._mark_ending(request, ending)
+
+        def committed(outcome: q.Appended | q.Refused | Exception) -> None:
+            if isinstance(outcome, q.Appended) and not outcome.behind:
+                self._ended(ending)
+            elif self.phase is not Phase.GONE:
+                self._reload(patiently=True)
+
+        self.phase = Phase.COMMITTING
+        self.node.storage.submit(request, committed)
+
+    def _reload(self, *, patiently: bool = False) -> None:
+        self._forget()
+        self.phase = Phase.LOADING
+        self._send_callers_to_the_store()
+        if patiently:
+            self._after_a_while(self.load)
+        else:
+            self.load()
+
+    def _forget(self) -> None:
+        if self._replica is not None:
+            self.node.directory.discard(self._replica.behaviour)
+        self._replica = self._stored = None
+        self._inbox = ()
+        self.steps.give_back()
+        self._arm(None)
+
+    def _after_a_while(self, retry: Callable[[], None]) -> None:
+        self._setbacks += 1
+        self._arm(None)
+        delay = min(0.01 * 2 ** min(self._setbacks, 10), 1.0)
+        self._timer = 0.0, self.node.host.call_idle(delay, retry)
+
+    def _read_inbox(self, stored: Stored | Exception | None) -> None:
+        if self.phase is Phase.GONE:
+            return
+        if isinstance(stored, Exception):
+            self._reload(patiently=True)
+        elif stored is None or not self._owns(stored.row) or stored.row.turn != self._turn:
+            self._reload()
+        else:
+            self._inbox = stored.mail
+            if stored.row.knocked:
+                self._shown = None  # only an append clears the knock
+            self._inbox_read = True
+            self._resume()
+
+    # Turns
+
+    def take_turn(self) -> None:
+        """Called by the directory, from a loop callback."""
+        if self.phase is not Phase.READY:
+            return
+        self._poked, stored = False, self._stored
+        if stored is not None and not self._replay(stored):
+            return
+        if self._knocked and stored is None and not self._inbox_read:
+            self.phase, self._knocked = Phase.READING, False
+            self.node.storage.load(self.id, self._read_inbox, inbox_only=True)
+            return
+        replica, inbox = self._replica, self._inbox
+        assert replica is not None
+        self._stored, self._inbox, self._inbox_read = None, (), False
+        replica.at = max(self.node.host.now(), replica.at)
+        turn = Turn(self, replica, replica.at)
+        self.phase = Phase.COMMITTING
+        try:
+            if stored is not None:
+                self._first_turn(turn, stored.row)
+            intake.play(turn, inbox)
+        except BaseException:
+            self._void(turn, None)
+            raise
+        self.steps.give_back()
+        self.mailbox.admit()
+        request = self._request(turn, inbox[-1].number if inbox else self._taken)
+        if request is None:
+            self._rest(replica)
+        else:
+            self._in_flight = True
+            self.node.storage.submit(request, lambda outcome: self._committed(turn, request, outcome))
+
+    def _first_turn(self, turn: Turn, row: RunRow) -> None:
+        self.steps.resume(turn, row.orphaned)
+        if turn.replica.retried:  # what the children said while the run was failed has been dropped
+            for child in turn.effects.open.children.values():
+                turn.start_child(child)
+
+    def _append(
+        self,
+        entries: list[tuple[int, Raw]],
+        marks: list[int],
+        status: Status,
+        wake_at: float | None,
+        settled: int,
+    ) -> q.Append:
+        fence = self.id, self.seq, self.node.id, self.epoch, self.head, self._turn, self._lap
+        return q.Append(*fence, entries, marks, status, wake_at, settled, self._taken)
+
+    def _request(self, turn: Turn, taken: int) -> q.Append | None:
+        """The turn as an append, unless it has changed nothing."""
+        replica, behaviour, codec = turn.replica, turn.behaviour, self.node.codec
+        if changes := replica.document.changes:
+            replica.document.changes = []
+            turn.extras.data = [replace(change, value=codec.pack(Boxed(change.value))) for change in changes]
+        extras = turn.written
+        restarts = extras is not None and extras.restart is not None
+        active = restarts or self._active(turn)
+        if not turn.effects.open.started:
+            status = Status.PENDING
+        else:
+            status = Status.BUSY if (active if behaviour.busy is None else behaviour.busy) else Status.WAITING
+        wake_at = q.NOW if active else turn.effects.timers.earliest()
+        waiting_on = (
+            [] if turn.ending else behaviour.waiting_on() + turn.effects.waiting_on(self.steps.blocked)
+        )
+        shown = status, wake_at, waiting_on
+        if shown == self._shown and taken == self._taken and not (turn.events or turn.inputs or extras):
+            return None
+        self._shown = shown
+        settled = (
+            0 if restarts else replica.head + (turn.ending is not None) if turn.reacted else self._settled
+        )
+        request = self._append(turn.entries(), turn.marks, status, wake_at, settled)
+        request.taken, request.ordered, request.extras = taken, turn.ordered, extras
+        if self.machine:
+            request.state, request.snapshot = behaviour.state, replica.snapshot(codec)
+        if turn.ending is not None:
+            self._mark_ending(request, turn.ending)
+        elif waiting_on:
+            request.summary = codec.pack(Summary(waiting_on))
+        return request
+
+    def _active(self, turn: Turn) -> bool:
+        """Whether work would be lost with this process: an attempt, or a reaction not yet committed."""
+        cancelled = set(turn.cancelled)
+        live = any(entity not in cancelled for entity in self.steps.attempts)
+        return bool(
+            live
+            or turn.prepared
+            or turn.effects.ready
+            or turn.claimed
+            or turn.asked
+            or (turn.events and not turn.fenced)
+        )
+
+    def _mark_ending(self, request: q.Append, ending: ev.Event) -> None:
+        failed = ending if isinstance(ending, ev.RunFailed) else None
+        position = self.head + sum(count for count, _ in request.entries)
+        request.status = ev.ENDINGS[type(ending)]
+        request.finish = q.Finish(
+            position, failed is not None and failed.setback is None, self.node.observer is not None
+        )
+        request.summary = self.node.codec.pack(Summary(error=str(failed.error))) if failed else NULL
+
+    # After a commit
+
+    def _committed(self, turn: Turn, request: q.Append, outcome: q.Appended | q.Refused | Exception) -> None:
+        self._in_flight = False
+        if not isinstance(outcome, q.Appended) or outcome.behind:
+            self._refused(turn, outcome)
+            return
+        self.head += len(turn.events)
+        self._turn, self._taken, self._settled, self._setbacks = (
+            self._turn + 1,
+            request.taken,
+            request.settled,
+            0,
+        )
+        for message in turn.inputs:
+            if isinstance(message, Envelope):
+                message.accepted = True
+                if message.kind not in intake.ANSWERED:
+                    message.settle(Answer())
+        for envelope, answer in turn.replies:
+            self.awaiting.pop(envelope.id, None)
+            envelope.settle(answer)
+        if self.phase is Phase.GONE:
+            self._void(turn, None)
+        elif turn.ending is not None:
+            self._ended(turn.ending)
+        elif request.extras is not None and request.extras.restart is not None:
+            self._continued(request.extras.restart)
+        else:
+            self._knocked = self._knocked or outcome.knocked
+            if turn.fenced and not turn.claimed and not turn.asked:
+                self._go_on(turn)
+            else:  # a body is about to run, which needs a callback
+                self.node.directory.defer(self, lambda: self._apply_decisions(turn, outcome))
+
+    def _apply_decisions(self, turn: Turn, outcome: q.Appended) -> None:
+        if self.phase is Phase.GONE:
+            self._void(turn, None)
+            return
+        decided = [pair[not won] for pair, won in zip(turn.claimed, outcome.claims, strict=True)]
+        decided += [turn.asked.pop(entity) for entity in outcome.granted]
+        self.head += len(decided)
+        for entity in turn.asked:
+            self.steps.blocked.add(entity)
+            if entity in outcome.ask_again:
+                turn.effects.timers.set(entity, outcome.ask_again[entity])
+        try:
+            for event in decided if turn.fenced else turn.events + decided:
+                turn.replica.apply(event)
+        except BaseException:
+            self._void(turn, None)
+            raise
+        self._poked = True
+        self._go_on(turn)
+
+    def _go_on(self, turn: Turn) -> None:
+        for entity in turn.cancelled:
+            self.steps.abort(entity)
+        for attempt in turn.prepared:
+            if attempt.entity in turn.asked:
+                attempt.abort()
+            else:
+                self.steps.launch(attempt)
+        if self.head >= checks.WARN_EVENTS > self.head - len(turn.events) and not self.machine:
+            logger.warning(
+                "run %r has %d events; use continue_as_new to keep its replay short", self.id, self.head
+            )
+        self._rest(turn.replica)
+
+    def _rest(self, replica: Replica) -> None:
+        if self._poked or self._knocked or (self.mailbox.messages and not replica.behaviour.full):
+            self._resume()
+            return
+        self.phase = Phase.READY
+        self._arm(replica.effects.timers.earliest())
+        self.node.directory.rested(self, idle=not self.steps.attempts and not replica.effects.ready)
+
+    def _arm(self, due: float | None) -> None:
+        if self._timer is not None:
+            if self._timer[0] == due:
+                return
+            self._timer[1].cancel()
+        self._timer = None if due is None else (due, self.node.host.call_at(due, self._ring))
+
+    def _ring(self) -> None:
+        self._timer = None
+        self.poke()
+
+    def _refused(self, turn: Turn, outcome: q.Appended | q.Refused | Exception) -> None:
+        reason = outcome.reason if isinstance(outcome, q.Refused) else None
+        if isinstance(outcome, q.Appended):
+            turn.inputs = [message for message in turn.inputs if not isinstance(message, Report)]
+        self._void(turn, outcome if isinstance(outcome, Exception) else None)
+        if self.phase is Phase.GONE:
+            return
+        if reason == "lost":
+            self.leave()
+        elif reason == "finished" or (
+            isinstance(outcome, Exception) and not isinstance(outcome, Unavailable)
+        ):
+            self.crash(
+                outcome if isinstance(outcome, Exception) else RuntimeError("it wrote to what had finished")
+            )
+        else:
+            if isinstance(outcome, q.Refused) and outcome.version is not None:
+                self._published += (outcome.version,)
+            self.direct = self.direct and reason != "mail"
+            self._unsure = isinstance(outcome, Exception)
+            self._reload(patiently=self._unsure)
+
+    def _void(self, turn: Turn, unknown: Exception | None) -> None:
+        """Undoes a turn that did not commit or, with `unknown`, that may not have."""
+        for attempt in turn.prepared:
+            attempt.abort()
+        again: list[Message] = []
+        for message in turn.inputs:
+            if isinstance(message, Envelope):
+                self.awaiting.pop(message.id, None)
+                message.settle(unknown)
+                continue
+            again.append(message)
+            if isinstance(message, Attempt):
+                self.steps.attempts[message.entity] = message
+            else:
+                message.sent = unknown is not None
+        if unknown is not None:
+            for envelope, _ in turn.replies:
+                self.awaiting.pop(envelope.id, None)
+                envelope.settle(unknown)
+        self.mailbox.put_back(again)
+        if self.phase is Phase.GONE:
+            self._dismiss_callers()
+
+    # Leaving
+
+    def _continued(self, restart: q.Restart) -> None:
+        definition = self.node.definitions.get((restart.workflow, restart.version))
+        self.steps.abort_all()
+        if definition is None:
+            self.release()
+        else:
+            self.definition = definition
+            self._reload()
+
+    def _ended(self, ending: ev.Event) -> None:
+        self.node.watch.ended(self.id, self.definition.name, self.definition.version, ending)
+        self.leave()
+        if self.node.observer is not None:
+            self.node.observe(self.id, self.epoch)
+
+    def crash(self, error: BaseException) -> None:
+        """Supervision: the run goes back to the store, to be loaded again after a pause."""
+        logger.error("run %r was set aside, and will be loaded again: %s", self.id, error, exc_info=error)
+        self.release(self.node.directory.pause_after_crash(self.id))
+
+    def release(self, delay: float | None = None) -> None:
+        if self.phase is not Phase.GONE:
+            self.leave()
+            self.node.storage.submit(q.Release(self.id, self.node.id, self.epoch, delay), lambda _: None)
+
+    def leave(self) -> None:
+        """Drops it from this node, and writes nothing."""
+        if self.phase is Phase.GONE:
+            return
+        self.phase = Phase.GONE
+        self.steps.abort_all()
+        self._forget()
+        self._send_callers_to_the_store()
+        self.node.directory.left(self)
+        if not self._in_flight:  # else the commit's outcome decides what they are told
+            self._dismiss_callers()
+
+    def _dismiss_callers(self) -> None:
+        for envelope in self.awaiting.values():
+            envelope.settle(None)
+        self.awaiting.clear()
+
+    def _send_callers_to_the_store(self) -> None:
+        kept: list[Message] = []
+        for message in self.mailbox.take_all():
+            if isinstance(message, Envelope):
+                message.settle(None)
+            else:
+                kept.append(message)
+        self.mailbox.put_back(kept)
+        self.mailbox.admit(everyone=True)

@@ -1,0 +1,194 @@
+"""A run's steps: starting attempts within the node's slots, and deciding what follows each."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from perdure.actors.attempt import Attempt
+from perdure.actors.effects import OpenStep
+from perdure.core import events as ev
+from perdure.core import retry
+from perdure.core.errors import Abandoned, Discard
+from perdure.core.failures import capture
+
+if TYPE_CHECKING:
+    from perdure.actors.run_actor import RunActor
+    from perdure.actors.turn import Turn
+
+logger = logging.getLogger("perdure")
+
+
+class Slots:
+    """The node's `max_steps`. A freed slot goes to the run that has waited longest."""
+
+    def __init__(self, size: int) -> None:
+        self.size = self.free = size
+        self.waiting: dict[RunActor, None] = {}
+        self._suspect_running = False
+        self._suspects: dict[RunActor, None] = {}
+
+    def take(self, actor: "RunActor") -> bool:
+        if actor.steps.granted:
+            actor.steps.granted -= 1
+        elif self.free:
+            self.free -= 1
+        else:
+            self.waiting[actor] = None
+            return False
+        return True
+
+    def take_suspect(self, actor: "RunActor") -> bool:
+        """Only one step that may have killed its process runs at a time."""
+        if self._suspect_running:
+            self._suspects[actor] = None
+            return False
+        self._suspect_running = self.take(actor)
+        return self._suspect_running
+
+    def release(self, suspect: bool = False) -> None:
+        if self.waiting:
+            actor = next(iter(self.waiting))
+            del self.waiting[actor]
+            actor.steps.granted += 1
+            actor.poke()
+        else:
+            self.free += 1
+        if suspect:
+            self._suspect_running = False
+            suspects, self._suspects = self._suspects, {}
+            for actor in suspects:
+                actor.poke()
+
+    def forget(self, actor: "RunActor") -> None:
+        self.waiting.pop(actor, None)
+        self._suspects.pop(actor, None)
+
+
+class Steps:
+    """Attempts outlive a reload of the run, so a refused append runs no step again."""
+
+    __slots__ = ("_actor", "attempts", "blocked", "granted")
+
+    def __init__(self, actor: "RunActor") -> None:
+        self._actor = actor
+        self.attempts: dict[int, Attempt] = {}
+        """Those launched whose outcome is not recorded."""
+        self.blocked: set[int] = set()
+        """The entities that stand in line for a permit."""
+        self.granted = 0
+        """Slots handed to this run while it waited."""
+
+    def resume(self, turn: "Turn", orphaned: bool) -> None:
+        """After a load, matches the attempts to the log."""
+        steps = turn.effects.open.steps
+        self.blocked.clear()
+        for entity, attempt in list(self.attempts.items()):
+            step = steps.get(entity)
+            if step is None or not step.running or step.attempt != attempt.number:
+                self.abort(entity)
+        for entity, step in list(steps.items()):
+            if not step.running or entity in self.attempts:
+                continue
+            crashes = step.crashes + 1
+            if not orphaned:
+                turn.effects.ready[entity] = None
+            elif crashes < retry.ABANDON_AFTER:
+                turn.record(ev.StepRetrying(step.attempt, turn.now, step.errors, crashes, entity=entity))
+            else:
+                error = Abandoned(
+                    f"the process died under step {step.name!r} {crashes} times in a row; "
+                    "look for what kills it, then retry the run"
+                )
+                turn.record(ev.StepFailed(capture(error), step.attempt, entity=entity))
+
+    def start(self, turn: "Turn") -> None:
+        """Prepares an attempt for each ready step that gets a slot. They launch after the commit."""
+        actor, effects = self._actor, turn.effects
+        slots, starting = actor.node.slots, []
+        for entity in effects.ready:
+            step = effects.open.steps[entity]
+            suspect = step.crashes >= retry.SUSPECT_AFTER
+            if slots.take_suspect(actor) if suspect else slots.take(actor):
+                starting.append((entity, step, suspect))
+            elif not suspect:
+                break
+        for entity, step, suspect in starting:
+            del effects.ready[entity]
+            attempt = Attempt(actor, entity, step, turn.behaviour.invocation(entity), suspect)
+            turn.prepared.append(attempt)
+            started = ev.StepStarted(step.attempt, entity=entity)
+            if attempt.invocation.gates:
+                turn.ask(started, attempt.invocation.gates)
+            else:
+                turn.record(started)
+        if len(starting) > 64:
+            effects.ready = dict(effects.ready)  # a dict scans past its deleted front at each iteration
+
+    def give_back(self) -> None:
+        """Returns the slots that were handed over and are not needed."""
+        while self.granted:
+            self.granted -= 1
+            self._actor.node.slots.release()
+
+    def launch(self, attempt: Attempt) -> None:
+        self.attempts[attempt.entity] = attempt
+        attempt.launch()
+
+    def conclude(self, turn: "Turn", attempt: Attempt) -> None:
+        entity = attempt.entity
+        step = turn.effects.open.steps.get(entity)
+        if step is None or self.attempts.get(entity) is not attempt:
+            return
+        del self.attempts[entity]
+        turn.inputs.append(attempt)
+        if attempt.result is not None:
+            turn.weight += len(attempt.result)
+            turn.record(ev.StepCompleted(attempt.result, entity=entity))
+        elif attempt.error is not None:
+            turn.record(self._after_failure(turn, attempt, attempt.error, step))
+        else:
+            turn.effects.ready[entity] = None
+
+    def abort(self, entity: int) -> None:
+        if (attempt := self.attempts.pop(entity, None)) is not None:
+            attempt.abort()
+
+    def abort_all(self) -> None:
+        self._actor.node.slots.forget(self._actor)
+        for entity in list(self.attempts):
+            self.abort(entity)
+        self.give_back()
+
+    def _after_failure(self, turn: "Turn", attempt: Attempt, error: Exception, step: OpenStep) -> ev.Event:
+        policy, failure = attempt.invocation.retry, capture(error)
+        asked = error.delay if isinstance(error, retry.RetryAfter) else None
+        errors = step.errors + (asked is None)
+        try:
+            final = attempt.final or retry.is_final(policy, error)
+        except Exception:
+            logger.exception(
+                "the `never` predicate of step %r raised; the error counts as one to retry", step.name
+            )
+            final = False
+        roll = self._actor.node.host.random.random()
+        elapsed = turn.now - step.since
+        delay = (
+            None
+            if final
+            else retry.next_delay(
+                policy, attempt=step.attempt, errors=errors, elapsed=elapsed, asked=asked, roll=roll
+            )
+        )
+        outlook = "no more attempts" if delay is None else f"the next is in {delay:.3g} s"
+        logger.warning(
+            "attempt %d of step %r in run %r failed with %r; %s",
+            step.attempt,
+            step.name,
+            self._actor.id,
+            str(failure),
+            outlook,
+        )
+        if delay is None:
+            return ev.StepFailed(failure, step.attempt, isinstance(error, Discard), entity=attempt.entity)
+        return ev.StepRetrying(
+            step.attempt + 1, turn.now + delay, errors, error=failure, entity=attempt.entity
+        )

@@ -1,0 +1,169 @@
+"""Callers who wait for something of a run: its ending, an answer, a chunk. One query serves them all."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import attrs
+
+from perdure.actors.behaviour import ANSWER, Answer
+from perdure.actors.host import Timer
+from perdure.actors.storage_actor import copy_of, settle
+from perdure.actors.sweeper import CENSUS_EVERY, POLL_FASTEST, POLL_SLOWEST
+from perdure.core.errors import Error, NotStarted, Unavailable, WrongState
+from perdure.core.events import EVENTS, Event
+from perdure.core.history import first_ending
+from perdure.core.ledger.mail import no_run
+from perdure.core.ledger.queries import Heard, News
+from perdure.core.ledger.records import RunRow
+
+if TYPE_CHECKING:
+    from perdure.actors.node import Node
+
+_MAX_LOOK = 1000
+_REST_FACTOR = 20
+"""Polls leave the store alone for this many times as long as they took."""
+
+
+class Ended(NamedTuple):
+    workflow: str
+    version: int
+    ending: Event
+
+
+@attrs.define(eq=False)
+class _Waiter:
+    future: "asyncio.Future[Any]"
+    receipt: str | None = None
+    until: Callable[[RunRow], bool] | None = None
+    patient: bool = True
+    established: bool = False
+    """The run is known to exist, so it waits through an outage."""
+
+
+class Watch:
+    def __init__(self, node: "Node") -> None:
+        self._node = node
+        self._waiters: dict[str, dict[_Waiter, None]] = {}
+        self._stirred: dict[str, None] = {}
+        self.looking = False
+        self._timer: Timer | None = None
+        self._poll = POLL_FASTEST
+
+    async def ending(self, run: str, *, patient: bool = True) -> Ended | None:
+        """If it is not `patient`, it looks once and returns `None` for an unfinished run."""
+        return await self._wait(run, _Waiter(self._node.loop.create_future(), patient=patient))  # type: ignore[no-any-return]
+
+    async def answer(self, run: str, receipt: str) -> Answer:
+        return await self._wait(run, _Waiter(self._node.loop.create_future(), receipt, established=True))  # type: ignore[no-any-return]
+
+    async def until(self, run: str, test: Callable[[RunRow], bool]) -> None:
+        await self._wait(run, _Waiter(self._node.loop.create_future(), until=test, established=True))
+
+    def ended(self, run: str, workflow: str, version: int, ending: Event) -> None:
+        """A run on this node has ended, so those who wait for that need no read."""
+        waiters = self._waiters.get(run, {})
+        for waiter in [each for each in waiters if each.receipt is None and each.until is None]:
+            settle(waiter.future, Ended(workflow, version, ending))
+            del waiters[waiter]
+
+    def stir(self, run: str) -> None:
+        if self._waiters.get(run) and not self._node.stopped:
+            self._stirred[run] = None
+            if not self.looking:
+                self.looking = True
+                self._node.tasks.spawn(self._look())
+
+    def stir_all(self) -> None:
+        for run in self._waiters:
+            if run not in self._node.directory.actors or run in self._stirred:
+                self.stir(run)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        for waiters in self._waiters.values():
+            for waiter in waiters:
+                settle(
+                    waiter.future, NotStarted("the runtime stopped during the wait; the run itself goes on")
+                )
+
+    async def _wait(self, run: str, waiter: _Waiter) -> Any:
+        if self._node.stopped:
+            raise NotStarted("the runtime has stopped; the run itself goes on")
+        waiters = self._waiters.setdefault(run, {})
+        waiters[waiter] = None
+        if waiter.established or not waiter.patient or run not in self._node.directory.actors:
+            self._poll = POLL_FASTEST
+            self.stir(run)
+        else:
+            waiter.established = True
+        try:
+            return await waiter.future
+        finally:
+            waiters.pop(waiter, None)
+            if not waiters and self._waiters.get(run) is waiters:
+                del self._waiters[run]
+
+    async def _look(self) -> None:
+        node, failed = self._node, []
+        started = node.host.now()
+        try:
+            while self._stirred:
+                runs, self._stirred = list(self._stirred), {}
+                for first in range(0, len(runs), _MAX_LOOK):
+                    if not await self._look_at(runs[first : first + _MAX_LOOK]):
+                        failed += runs[first : first + _MAX_LOOK]
+        finally:
+            self.looking = False
+        self._stirred = dict.fromkeys(run for run in failed if run in self._waiters)
+        if self._timer is not None:
+            self._timer.cancel()
+        self._poll = min(self._poll * 1.5, POLL_SLOWEST)
+        delay = CENSUS_EVERY if node.storage.store.capabilities.notifications else self._poll
+        delay = max(delay, min((node.host.now() - started) * _REST_FACTOR, 1.0))
+        self._timer = node.host.call_idle(delay, self.stir_all) if self._waiters else None
+
+    async def _look_at(self, runs: list[str]) -> bool:
+        pairs = [(run, waiter) for run in runs for waiter in self._waiters.get(run, ())]
+        if not pairs:
+            return True
+        endings = {run for run, waiter in pairs if waiter.receipt is None and waiter.until is None}
+        try:
+            heard = await self._node.storage.read(
+                News(runs, endings, [w.receipt for _, w in pairs if w.receipt])
+            )
+        except Exception as error:
+            for _, waiter in pairs:
+                if not isinstance(error, Unavailable):
+                    settle(waiter.future, error)
+                elif not waiter.established:
+                    settle(waiter.future, copy_of(error))
+            return False
+        for run, waiter in pairs:
+            waiter.established = True
+            try:
+                self._judge(run, waiter, heard)
+            except Error as error:
+                settle(waiter.future, error)
+        return True
+
+    def _judge(self, run: str, waiter: _Waiter, heard: Heard) -> None:
+        row, codec = heard.rows.get(run), self._node.codec
+        if row is None:
+            raise no_run(run)
+        if waiter.until is not None:
+            if waiter.until(row):
+                settle(waiter.future, None)
+        elif waiter.receipt is not None:
+            if waiter.receipt in heard.answers:
+                settle(waiter.future, codec.unpack(heard.answers[waiter.receipt], ANSWER))
+            elif row.status.finished:
+                raise WrongState(f"run {run!r} is {row.status}, and takes no more messages")
+        elif run in heard.endings:
+            settle(
+                waiter.future,
+                Ended(row.workflow, row.version, first_ending(codec.unpack(heard.endings[run], EVENTS))),
+            )
+        elif not waiter.patient:
+            settle(waiter.future, None)
