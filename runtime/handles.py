@@ -1,0 +1,268 @@
+"""Handles on runs. They hold only an id, so they work from any process and outlive any worker."""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+from perdure import retrying, views
+from perdure.actors.behaviour import Letter
+from perdure.actors.node import Node
+from perdure.actors.replica import BOXED, documents, events_of
+from perdure.actors.watch import Ended
+from perdure.core import checks, history
+from perdure.core import events as ev
+from perdure.core.checks import Duration
+from perdure.core.data import Bump, check_bump, encode_object, parse_version
+from perdure.core.errors import NotFound, WrongState
+from perdure.core.failures import run_error
+from perdure.core.ledger import queries
+from perdure.core.ledger.mail import no_run
+from perdure.core.ledger.records import RunRow
+from perdure.core.ledger.requests import Delete, Halt, Kind
+from perdure.core.values import PLAIN, encode_set_fields
+from perdure.signals import Signal, encode_signal
+from perdure.startable import Startable
+from perdure.views import Chunk, DataVersion, Diagram, Event, RunInfo
+
+if TYPE_CHECKING:
+    from perdure.runtime import Runtime
+
+T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
+
+_CHUNKS_AT_ONCE = 500
+
+
+class Run(Generic[R_co]):
+    def __init__(self, runtime: "Runtime", id: str, of: Startable | None, created: bool = False) -> None:
+        self._runtime, self._of = runtime, of
+        self.id = id
+        self.created = created
+        """Whether the start that returned this handle made the run."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r}>"
+
+    @property
+    def _node(self) -> Node:
+        return self._runtime._running()
+
+    async def result(self, *, timeout: Duration | None = None) -> R_co:
+        """Waits for the ending. Raises `RunError` or `Cancelled`. A `TimeoutError` leaves the run alone."""
+        watch = self._node.watch
+        seconds = None if timeout is None else checks.seconds(timeout, "timeout")
+        if not seconds:
+            ended = await watch.ending(self.id, patient=seconds is None)
+        else:
+            try:
+                async with asyncio.timeout(seconds):
+                    ended = await watch.ending(self.id)
+            except TimeoutError:
+                ended = None
+        if ended is None:
+            raise TimeoutError(f"run {self.id!r} did not finish within {seconds:g} s; it goes on")
+        result: R_co = self._outcome(ended)
+        return result
+
+    def _outcome(self, ended: Ended) -> Any:
+        workflow, version, ending = ended
+        if isinstance(ending, ev.RunFailed):
+            raise run_error(ending.error, self.id, workflow, ending.step, ending.attempt)
+        if isinstance(ending, ev.RunCancelled | ev.RunDiscarded):
+            raise history.why_stopped(self.id, ending)
+        assert isinstance(ending, ev.RunCompleted)
+        definition = self._runtime._registry.definitions.get((workflow, version))
+        if definition is None and self._of is not None and self._of.name == workflow:
+            definition = self._of
+        return (
+            PLAIN.decode(ending.result, "the result")
+            if definition is None
+            else definition._result(ending.result)
+        )
+
+    async def info(self) -> RunInfo:
+        node = self._node
+        rows, nodes = await node.storage.read(queries.Listing([("id", "=", self.id)], 1))
+        if not rows:
+            raise no_run(self.id)
+        return views.info_of(rows[0], nodes, node.codec)
+
+    async def events(self) -> list[Event]:
+        """The log, oldest first."""
+        stored = await self._read(queries.Log(self.id))
+        return views.events_shown(events_of(stored.log, self._node.codec))
+
+    @overload
+    async def signal(self, name: Signal[T], payload: T, *, id: str | None = None) -> None: ...
+    @overload
+    async def signal(
+        self, name: str | Signal[None], payload: object = None, *, id: str | None = None
+    ) -> None: ...
+    async def signal(self, name: str | Signal[Any], payload: object = None, *, id: str | None = None) -> None:
+        """Durable on return. A repeated `id` is ignored."""
+        await self._node.send(self.id, Kind.SIGNAL, Letter(*encode_signal(name, payload)), message_id(id))
+
+    async def cancel(self, reason: str | None = None, *, force: bool = False) -> None:
+        """Cancels the body and lets it clean up; `force` ends the run at once, and needs no worker."""
+        node = self._node
+        reason = None if reason is None else checks.printable(str(reason))
+        PLAIN.encode(reason, "the reason")
+        if force:
+            await node.storage.write(
+                Halt(self.id, node.codec.pack([ev.RunCancelled(reason, at=node.host.now())]))
+            )
+        else:
+            await self._unless_finished(Kind.CANCEL, Letter(reason=reason))
+
+    async def retry(self, *, force: bool = False) -> None:
+        """Reopens a failed run. It keeps finished steps, and gives the failed one fresh attempts."""
+        await retrying.retry(self._node, self.id, force)
+
+    async def wake(self) -> None:
+        """Ends its current sleeps, and the delay before its start. Timeouts stay."""
+        await self._unless_finished(Kind.WAKE, Letter())
+
+    async def delete(self) -> None:
+        """Removes a finished run, with its log, data and streams."""
+        await self._node.storage.write(Delete(self.id))
+
+    async def stream(self, name: str = "default", *, start: int = 0) -> AsyncIterator[Chunk]:
+        """The chunks from index `start`, as they are stored. Ends when the run does."""
+        name, index = checks.text(name, "a stream's name"), checks.whole(start, "start", least=0)
+        while True:
+            node = self._node
+            row, chunks = await node.storage.read(queries.Chunks(self.id, name, index, _CHUNKS_AT_ONCE))
+            if row is None:
+                raise no_run(self.id)
+            for chunk in chunks:
+                value = PLAIN.decode(node.codec.unpack(chunk.value, BOXED).value, "a chunk")
+                yield Chunk(index=chunk.number, value=value, call=chunk.call, execution=chunk.execution)
+            index += len(chunks)
+            if index >= row.streams.get(name, 0):
+                if row.status.finished:
+                    return
+                await node.watch.until(self.id, functools.partial(_has_more, name, index))
+
+    async def data(self, version: str = "latest") -> DataVersion:
+        """The run's document. "1" and "1.2" give the highest version that they match."""
+        prefix = () if version == "latest" else parse_version(version)
+        stored = await self._read(queries.Versions(self.id, prefix))
+        if not stored.data:
+            raise NotFound(f"run {self.id!r} has no data" + (f" of version {version}" if prefix else " yet"))
+        *_, (row, data) = documents(stored.data, self._node.codec)
+        return views.version_of(row, data, stored.row)
+
+    async def history(self, *, last: int | None = None) -> list[DataVersion]:
+        """The versions of its document, oldest first: all, or the `last` few. They share unchanged parts."""
+        count = None if last is None else checks.whole(last, "last")
+        stored = await self._read(queries.Versions(self.id, None, count))
+        skip = 0 if count is None else len(stored.data) - count
+        chain = enumerate(documents(stored.data, self._node.codec))
+        return [views.version_of(row, data, stored.row) for index, (row, data) in chain if index >= skip]
+
+    async def _read(self, query: queries.Query[queries.Stored | None]) -> queries.Stored:
+        stored = await self._node.storage.read(query)
+        if stored is None:
+            raise no_run(self.id)
+        return stored
+
+    async def _unless_finished(self, kind: Kind, letter: Letter) -> None:
+        try:
+            await self._node.send(self.id, kind, letter)
+        except WrongState:
+            if not (await self.info()).status.finished:
+                raise
+
+
+class MachineRun(Run[R_co]):
+    """A machine's run. On a workflow's, its own calls raise `WrongState`."""
+
+    async def send(
+        self,
+        name: str,
+        payload: object = None,
+        *,
+        wait: bool = True,
+        queue: bool = False,
+        id: str | None = None,
+    ) -> RunInfo:
+        """Takes a transition, and returns once the chain rests; with `wait=False`, once it is accepted.
+
+        Raises `Busy` while another is in flight, unless `queue` lets it wait its turn.
+        """
+        name = checks.text(name, "a transition's name")
+        letter = Letter(
+            name, encode_set_fields(payload, f"the payload of transition {name!r}"), wait=wait, queue=queue
+        )
+        node, id, target, gone = self._node, message_id(id), self.id, set()
+        while True:
+            try:
+                answer = await node.send(target, Kind.SEND, letter, id)
+            except WrongState:
+                # The subflow may have ended since its parent named it.
+                if (
+                    target == self.id
+                    or target in gone
+                    or not (await Run(self._runtime, target, None).info()).status.finished
+                ):
+                    raise
+                gone.add(target)
+                target = self.id
+                continue
+            if not answer.forward or answer.child is None:
+                break
+            target = answer.child
+        if wait and (answer.child is not None or target != self.id):
+            await self._subflows_at_rest()
+        return await self.info()
+
+    async def _subflows_at_rest(self) -> None:
+        """Follows the open subflows down, and comes back up from each that has ended."""
+        path, seen = [self.id], {self.id}
+        while path:
+            try:
+                child = (await self._node.send(path[-1], Kind.PROBE, Letter())).child
+            except (WrongState, NotFound):
+                path.pop()
+                continue
+            if child is None or child in seen:
+                return
+            path.append(child)
+            seen.add(child)
+
+    async def update(
+        self, delta: object, *, bump: Bump = "none", wait: bool = True, id: str | None = None
+    ) -> None:
+        """Merges a delta and runs `on_update`, busy or not. `wait=False` returns once it is accepted."""
+        letter = Letter(payload=encode_object(delta, "the delta"), bump=check_bump(bump), wait=wait)
+        await self._node.send(self.id, Kind.UPDATE, letter, message_id(id))
+
+    async def complete(self) -> None:
+        """Like `cancel`, but the run ends as completed, with its data as the result."""
+        await self._unless_finished(Kind.COMPLETE, Letter())
+
+    async def publish(self, version: str, document: object) -> None:
+        """Stores a whole document under an explicit version. An older line never becomes the latest."""
+        major, minor, patch = parse_version(version, parts=3)
+        letter = Letter(payload=encode_object(document, "the document"), version=(major, minor, patch))
+        await self._node.send(self.id, Kind.PUBLISH, letter)
+
+    async def diagram(self) -> Diagram | None:
+        """The machine's shape, even for a client without its definition. `None` for a workflow."""
+        info = await self.info()
+        outline = await self._runtime._registry.outline(self._node, info.workflow, info.version)
+        if outline is None or not outline.machine:
+            return None
+        finals = tuple(name for name, final in outline.states if final)
+        return Diagram(
+            states=tuple(name for name, _ in outline.states), finals=finals, edges=tuple(outline.edges)
+        )
+
+
+def _has_more(stream: str, index: int, row: RunRow) -> bool:
+    return row.status.finished or row.streams.get(stream, 0) > index
+
+
+def message_id(id: str | None) -> str | None:
+    return None if id is None else checks.text(id, "a message's id")

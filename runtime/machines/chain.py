@@ -1,0 +1,434 @@
+"""Moves a machine as far as it can go without an event: transition, autos, updates, ending."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw
+
+from perdure.actors.behaviour import Answer, Command, Origin, Reply
+from perdure.core import checks
+from perdure.core import events as ev
+from perdure.core.errors import Error, Invalid, NotFound, RunTimeout, WrongState
+from perdure.core.failures import Failure, capture, rebuild
+from perdure.core.values import NULL
+from perdure.machines import tasks
+from perdure.machines.admission import delta_of
+from perdure.machines.parts import State, Task
+from perdure.machines.place import Flight, OpenSubflow, Place, Queued, Stage, Stopping, Work
+from perdure.steps import Step
+
+if TYPE_CHECKING:
+    from perdure.machines.definition import Machine
+
+MAX_SPINS = 1000
+
+
+class Chain:
+    def __init__(self, machine: "Machine", place: Place, origin: Origin) -> None:
+        self.machine, self.place, self.document = machine, place, origin.document
+        self.run, self._parent = origin.run, origin.parent
+        self.outbox: dict[int, Command] = {}
+        """A cancellation's key is its entity, negated, since the entity may yet end by itself."""
+        self._serial = 0
+        self.ending: ev.Event | None = None
+        self.now = 0.0
+        self.position = 0
+
+    @property
+    def state(self) -> State:
+        return self.machine._states[self.place.state or self.machine._initial]
+
+    def say(self, command: Command) -> None:
+        self._serial += 1
+        self.outbox[self._serial] = command
+
+    def reply(self, request: Queued, outcome: Answer | Error) -> None:
+        """Answers a request that was accepted earlier, or refuses it after all."""
+        letter = request.letter
+        if isinstance(outcome, Error):
+            self.say(ev.MessageRefused(request.message, checks.printable(str(outcome))))
+        if letter.wait or (letter.sender is not None and isinstance(outcome, Error)):
+            self.say(Reply(request.message, answer_of(outcome), letter.sender))
+
+    def proceed(self) -> None:
+        while self.ending is None:
+            try:
+                if not self._move():
+                    return
+            except Exception as error:  # from a guard, or a function of the data
+                self.fail(capture(error))
+
+    def _move(self) -> bool:
+        place = self.place
+        if place.stopping is not None:
+            return self._close(place.stopping)
+        if place.state is None and place.flight is None:
+            return False
+        moved = self._fly(place.flight) if place.flight is not None else self._next_transition()
+        return moved or self._next_update()
+
+    # Transitions
+
+    def begin(
+        self, trigger: str, to: str | None, tasks: str = "", payload: Raw = NULL, stage: Stage = Stage.TASKS
+    ) -> None:
+        self.place.busy, self.place.flight = True, Flight(to, stage, Work(tasks, payload))
+        self.say(ev.TransitionStarted(trigger, to))
+
+    def _fly(self, flight: Flight) -> bool:
+        place = self.place
+        if not self._work(flight.work):
+            return flight is not place.flight or self.ending is not None
+        updating = place.update is not None or bool(place.updates)
+        if flight.to is None:
+            place.flight, place.recheck = None, True
+        elif flight.stage is Stage.TASKS:
+            self._drop_effects()
+            flight.stage, flight.work = Stage.EXIT, Work(f"{place.state!r} exit", flight.work.payload)
+        elif flight.stage <= Stage.ENTER:
+            if self.machine._states[flight.to].final and updating:
+                return False
+            self._drop_effects()
+            place.state = flight.to
+            self.say(ev.StateEntered(flight.to))
+            flight.stage, flight.work = Stage.ENTRY, Work(f"{flight.to!r} entry", flight.work.payload)
+        elif not self.state.final:
+            place.flight, place.recheck = None, True
+            if self.state.subflow is not None:
+                place.entities += 1
+                place.subflow = OpenSubflow(place.entities, "", self.state.subflow.definition._machine)
+                self._open_subflow(place.subflow)
+        elif updating:
+            return False
+        else:
+            self._end(ev.RunCompleted(Raw(self.document.json)))
+        return True
+
+    def _open_subflow(self, subflow: OpenSubflow) -> None:
+        assert self.state.subflow is not None
+        try:
+            command = tasks.start_child(self.state.subflow, subflow.entity, self.document, self.place.secret)
+        except Exception as error:
+            self.subflow_failed(capture(error))
+        else:
+            subflow.id = command.id
+            self.say(command)
+
+    def _drop_effects(self) -> None:
+        """Of the state that is being left."""
+        place = self.place
+        for entity in place.timers:
+            self.outbox[-entity] = ev.WaitCancelled(entity=entity)
+        if place.subflow is not None:
+            self.outbox[-place.subflow.entity] = ev.ChildCancelled(entity=place.subflow.entity)
+        place.timers, place.rung, place.armed, place.subflow = {}, [], False, None
+
+    def _next_transition(self) -> bool:
+        place, state = self.place, self.state
+        if place.caught is not None:
+            to, place.caught = place.caught, None
+            self.begin("catch", to)
+        elif place.recheck and self._take_auto(state):
+            pass
+        elif place.busy:
+            self._rest(state)
+        elif place.rung:
+            index = place.rung.pop(0)
+            self.begin("after", state.afters[index].to, f"{state.name!r} after {index}")
+        elif place.sends and place.sends[0].arrival < self._oldest_update():
+            request = place.sends.pop(0)
+            try:
+                if (forward := self.send(request, accepted=True)) is not None:
+                    self._forward(request, forward)
+            except Error as refusal:
+                self.reply(request, refusal)
+        else:
+            return False
+        return True
+
+    def _oldest_update(self) -> float:
+        place = self.place
+        oldest = place.update[0] if place.update is not None else next(iter(place.updates), None)
+        return float("inf") if oldest is None else oldest.arrival
+
+    def _forward(self, request: Queued, forward: Answer) -> None:
+        letter = request.letter
+        if letter.wait:
+            self.reply(request, forward)
+        elif forward.child is not None:
+            self.say(ev.MessageSent(forward.child, "send", request.message, letter.name, letter.payload))
+
+    def _take_auto(self, state: State) -> bool:
+        place = self.place
+        if state.autos and place.subflow is None:
+            data = self.document.copy()
+            for index, auto in enumerate(state.autos):
+                if auto.when is None or auto.when(data):
+                    place.spins += 1
+                    if place.spins >= MAX_SPINS:
+                        place.spins = 0
+                        raise Invalid(
+                            f"{MAX_SPINS:,} autos in a row ran no task; the loop passes state {state.name!r}"
+                        )
+                    place.recheck = False
+                    self.begin("auto", auto.to, f"{state.name!r} auto {index}")
+                    return True
+        place.recheck = False
+        return False
+
+    def _rest(self, state: State) -> None:
+        place = self.place
+        if not place.armed:
+            waits = [
+                checks.seconds(tasks.of_data(after.duration, self.document), "After's duration")
+                for after in state.afters
+            ]
+            place.armed = True
+            for index, wait in enumerate(waits):
+                place.entities += 1
+                place.timers[place.entities] = index
+                self.say(ev.WaitCreated(self.now + wait, entity=place.entities))
+        place.busy, place.spins = False, 0
+        self.say(ev.MachineRested())
+        for message, _ in place.resters:
+            self.say(Reply(message, self.at_rest()))
+        place.resters = []
+
+    def at_rest(self) -> Answer:
+        subflow = self.place.subflow
+        return Answer(child=subflow.id if subflow is not None and subflow.machine else None)
+
+    def send(self, request: Queued, *, accepted: bool) -> Answer | None:
+        """Takes the mutex for a transition, or says which child it is for. A refusal is raised."""
+        state, name, subflow = self.state, request.letter.name or "", self.place.subflow
+        shared = self.machine._shared_in(state)
+        transition = shared.get(name) or (state.on.get(name) if subflow is None else None)
+        if transition is None:
+            if subflow is not None and subflow.machine:
+                return Answer(child=subflow.id, forward=True)
+            raise self._no_transition(name, [*shared, *(state.on if subflow is None else ())])
+        payload, delta = delta_of(transition, request.letter.payload)
+        try:
+            allowed = transition.when is None or transition.when(self.document.copy())
+        except Exception as error:
+            raise WrongState(f"the guard of transition {name!r} raised {error!r}") from None
+        if not allowed:
+            raise WrongState(
+                f"the guard of transition {name!r} does not allow it in state {state.name!r} now"
+            )
+        if delta is not None:
+            self.document.update(delta, transition.bump, self.machine._check_document)
+        if not accepted:
+            self.say(ev.TransitionAccepted(name, request.message))
+        listed = f"on {name}" if name in shared else f"{state.name!r} on {name}"
+        self.begin(name, None if subflow is not None else transition.to or state.name, listed, payload)
+        if request.letter.wait:
+            self.place.resters.append((request.message, False))
+        return None
+
+    def _no_transition(self, name: str, allowed: list[str]) -> Error:
+        machine = self.machine
+        takes = ", ".join(map(repr, allowed)) or "none"
+        if name in machine._shared or any(name in state.on for state in machine._states.values()):
+            return WrongState(
+                f"state {self.place.state!r} does not allow transition {name!r}; it takes {takes}"
+            )
+        return NotFound(
+            f"{machine._title} has no transition {name!r}; state {self.place.state!r} takes {takes}"
+        )
+
+    # Updates
+
+    def _next_update(self) -> bool:
+        place = self.place
+        if place.update is not None:
+            request, work = place.update
+            if not self._work(work):
+                return place.update is None or self.ending is not None
+            place.update, place.recheck = None, True
+            self.reply(request, Answer())
+            return True
+        if not place.updates or place.state is None:
+            return False
+        request = place.updates.pop(0)
+        if self._store_delta(request):
+            if place.subflow is None:
+                place.update = request, Work("update", request.letter.payload)
+            else:
+                self.reply(request, Answer())
+        return True
+
+    def _store_delta(self, request: Queued) -> bool:
+        try:
+            self.document.update(request.letter.payload, request.letter.bump, self.machine._check_document)
+        except Invalid as error:
+            self.reply(request, error)
+            return False
+        return True
+
+    # Tasks
+
+    def works(self) -> Iterator[Work]:
+        place = self.place
+        if place.stopping is not None:
+            yield place.stopping.work
+            return
+        if place.flight is not None:
+            yield place.flight.work
+        if place.update is not None:
+            yield place.update[1]
+
+    def task(self, work: Work, entity: int) -> Task:
+        return self.machine._tasks[work.tasks][work.group][work.open[entity]]
+
+    def _work(self, work: Work) -> bool:
+        """Issues what is next, and says whether the list is done. A failure may take the work away."""
+        place, listed = self.place, self.machine._tasks[work.tasks]
+        while work.unissued or (not work.open and work.group + 1 < len(listed)):
+            if not work.unissued:
+                work.group += 1
+                work.open = {place.entities + 1 + slot: slot for slot in range(len(listed[work.group]))}
+                work.unissued, place.entities = list(work.open), place.entities + len(work.open)
+                continue
+            entity = work.unissued.pop(0)
+            task = self.task(work, entity)
+            try:
+                handler = place.stopping is not None
+                command = tasks.command_for(
+                    task, entity, self.document, place.secret, self._parent, handler=handler
+                )
+            except Exception as error:
+                self.task_failed(work, entity, capture(error))
+                if self.ending is not None or all(work is not each for each in self.works()):
+                    return False
+                continue
+            self.say(command)
+            if isinstance(command, ev.MessageSent):
+                del work.open[entity]
+            else:
+                place.spins = 0
+        return not work.open
+
+    def task_finished(self, work: Work, entity: int, result: Raw) -> None:
+        try:
+            self.store_output(tasks.output_of(self.task(work, entity), result, self.document))
+        except Exception as error:
+            self.task_failed(work, entity, capture(error), 1)
+        else:
+            del work.open[entity]
+
+    def store_output(self, delta: Raw) -> None:
+        if delta != NULL:
+            self.document.update(delta, "patch", self.machine._check_document)
+
+    def task_failed(self, work: Work, entity: int, failure: Failure, attempt: int | None = None) -> None:
+        if self.ending is not None:
+            return
+        place, task, catch = self.place, self.task(work, entity), self._catch(failure)
+        if catch is None or (catch.to is not None and place.stopping is not None):
+            self.fail(failure, task.name if isinstance(task, Step) else None, attempt)
+            return
+        del work.open[entity]
+        if catch.to is None:
+            return
+        self._cancel(work)
+        if place.flight is not None and work is place.flight.work:
+            # A state whose exit has failed is not left a second time.
+            self.begin(
+                "catch", catch.to, stage=Stage.ENTER if place.flight.stage is Stage.EXIT else Stage.TASKS
+            )
+        else:
+            work.open, work.unissued, work.tasks, place.caught = {}, [], "", catch.to
+
+    def subflow_failed(self, failure: Failure) -> None:
+        catch = self._catch(failure)
+        if catch is None:
+            self.fail(failure)
+        else:
+            self.place.subflow, self.place.recheck, self.place.caught = None, True, catch.to
+
+    def _catch(self, failure: Failure) -> Any:
+        error = rebuild(failure)
+        return next(
+            (each for each in self.state.catch + self.machine._catch if isinstance(error, each.error_types)),
+            None,
+        )
+
+    def _cancel(self, work: Work) -> None:
+        for entity in work.open:
+            if entity not in work.unissued:
+                kind = ev.StepCancelled if isinstance(self.task(work, entity), Step) else ev.ChildCancelled
+                self.outbox[-entity] = kind(entity=entity)
+
+    # Endings
+
+    def stop(self, how: str, reason: str | None) -> None:
+        """The chain and the update in flight stay as they are, for a retry; their effects are cancelled."""
+        place = self.place
+        if self.ending is not None:
+            return
+        for work in self.works():
+            self._cancel(work)
+        if place.stopping is None and place.subflow is not None:
+            self.outbox[-place.subflow.entity] = ev.ChildCancelled(entity=place.subflow.entity)
+        begun = place.state is not None or place.flight is not None
+        listed = "" if not begun else "cancel" if how == "discard" else how
+        place.stopping = Stopping(how, reason, self._here(), Work(listed))
+        for request in [each for each in place.updates if not each.letter.wait]:
+            self._store_delta(request)  # its sender has been told that it was accepted
+        place.updates = [each for each in place.updates if each.letter.wait]
+
+    def _close(self, stopping: Stopping) -> bool:
+        if not self._work(stopping.work):
+            return False
+        if stopping.how == "cancel":
+            self._end(ev.RunCancelled(stopping.reason, stopping.setback))
+        elif stopping.how == "complete":
+            self._end(ev.RunCompleted(Raw(self.document.json)))
+        elif stopping.how == "discard":
+            self._end(ev.RunDiscarded(stopping.reason or None))
+        else:
+            self.fail(capture(RunTimeout(f"run {self.run!r} ran past its timeout")))
+        return True
+
+    def fail(self, failure: Failure, step: str | None = None, attempt: int | None = None) -> None:
+        stopping = self.place.stopping
+        self._end(
+            ev.RunFailed(failure, self._here() if stopping is None else stopping.setback, step, attempt)
+        )
+
+    def _here(self) -> ev.Setback:
+        return ev.Setback(self.position, self.place.entities)
+
+    def _end(self, ending: ev.Event) -> None:
+        place, self.ending = self.place, ending
+        refusal = self.finished()
+        for message, probe in place.resters:
+            self.say(Reply(message, answer_of(refusal if probe else Answer())))
+        for request in place.sends:
+            self.reply(request, refusal)
+        # Updates that nobody waits for have been accepted for good, and are applied if the run is retried.
+        for request in [each for each in place.updates if each.letter.wait]:
+            self.reply(request, refusal)
+        if place.update is not None and place.update[0].letter.wait:
+            unfinished = WrongState(f"{refusal}; this update's delta is stored, but its tasks did not finish")
+            self.say(Reply(place.update[0].message, answer_of(unfinished)))
+            place.update[0].letter.wait = False
+        place.resters, place.sends = [], []
+        place.updates = [each for each in place.updates if not each.letter.wait]
+
+    def finished(self) -> WrongState:
+        status = "being stopped" if self.ending is None else ev.ENDINGS[type(self.ending)]
+        return WrongState(f"run {self.run!r} is {status}, and takes no more messages")
+
+    def retried(self) -> None:
+        place = self.place
+        place.stopping = None
+        for work in self.works():
+            work.unissued = list(work.open)
+        if place.subflow is not None:
+            self._open_subflow(place.subflow)
+
+
+def answer_of(outcome: Answer | Error) -> Answer:
+    return outcome if isinstance(outcome, Answer) else Answer(outcome.code, checks.printable(str(outcome)))

@@ -1,0 +1,244 @@
+"""A machine as a behaviour: it admits requests, takes its effects' events, and is loaded from a snapshot."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Raw
+
+from perdure.actors.behaviour import Answer, Command, Divergence, Invocation, Letter, Origin, Reply
+from perdure.core import events as ev
+from perdure.core.checks import MAX_VALUE_BYTES
+from perdure.core.errors import Busy, Duplicate, Error, WrongState
+from perdure.core.failures import capture
+from perdure.core.ledger.requests import Gate, Kind
+from perdure.machines import tasks
+from perdure.machines.admission import ADMISSION, Request, Verdict
+from perdure.machines.chain import Chain, answer_of
+from perdure.machines.place import PLACE, Place, Queued, Stage, Work
+from perdure.steps import Step
+
+if TYPE_CHECKING:
+    from perdure.machines.definition import Machine
+
+MAX_QUEUED = 1000
+"""Past this, callers on this node wait in the mailbox, since the queues are part of every snapshot."""
+
+_REQUESTS = {
+    ev.StopRequested: Request.BYPASS,
+    **dict.fromkeys(
+        (
+            ev.RunStarted,
+            ev.RunRetried,
+            ev.StepCompleted,
+            ev.StepFailed,
+            ev.WaitCompleted,
+            ev.ChildCompleted,
+            ev.ChildFailed,
+        ),
+        Request.REENTRY,
+    ),
+}
+
+
+class Interpreter:
+    def __init__(self, machine: "Machine", origin: Origin) -> None:
+        self._machine = machine
+        self._place = Place() if origin.snapshot is None else PLACE.decode(origin.snapshot)
+        self._chain = Chain(machine, self._place, origin)
+        self._chain.position = origin.settled
+        self._check_fit()
+
+    @property
+    def state(self) -> str | None:
+        return self._place.state
+
+    @property
+    def busy(self) -> bool:
+        return self._place.busy or self._place.stopping is not None
+
+    @property
+    def full(self) -> bool:
+        return len(self._place.updates) + len(self._place.sends) >= MAX_QUEUED
+
+    def _verdict(self, request: Request) -> Verdict:
+        return ADMISSION[request][self.busy]
+
+    def apply(self, event: ev.Event, position: int) -> bool:
+        chain, place = self._chain, self._place
+        chain.position, chain.now = position, max(chain.now, event.at)
+        request = _REQUESTS.get(type(event))
+        if request is None:
+            if isinstance(event, ev.RunCreated):
+                place.secret = event.secret
+            elif (
+                isinstance(event, ev.ChildStarted) and place.subflow and place.subflow.entity == event.entity
+            ):
+                place.subflow.id = event.id
+            return True
+        if self._verdict(request) is Verdict.STOP_THE_CHAIN:
+            assert isinstance(event, ev.StopRequested)
+            chain.stop(event.how, event.reason)
+        elif chain.outbox.pop(-event.entity, None) is None:  # else it ended as it was being cancelled
+            self._reenter(event)
+        chain.proceed()
+        return True
+
+    def _reenter(self, event: ev.Event) -> None:
+        chain, place = self._chain, self._place
+        if isinstance(event, ev.RunStarted):
+            if place.stopping is None:
+                chain.begin("start", self._machine._initial, stage=Stage.ENTER)
+        elif isinstance(event, ev.RunRetried):
+            chain.ending = None
+            chain.retried()
+        elif event.entity in place.timers:
+            place.rung.append(place.timers.pop(event.entity))
+        elif place.subflow is not None and place.subflow.entity == event.entity:
+            self._subflow_ended(event)
+        elif (work := self._work_of(event.entity)) is None:
+            return
+        elif isinstance(event, ev.StepCompleted | ev.ChildCompleted):
+            chain.task_finished(work, event.entity, event.result)
+        elif isinstance(event, ev.StepFailed) and event.discard and place.stopping is None:
+            del work.open[event.entity]
+            chain.stop("discard", event.error.message)
+        elif isinstance(event, ev.StepFailed | ev.ChildFailed):
+            chain.task_failed(work, event.entity, event.error, getattr(event, "attempt", None))
+
+    def _subflow_ended(self, event: ev.Event) -> None:
+        chain, subflow = self._chain, self._chain.state.subflow
+        if chain.ending is not None:
+            return
+        if isinstance(event, ev.ChildFailed):
+            chain.subflow_failed(event.error)
+            return
+        assert isinstance(event, ev.ChildCompleted) and subflow is not None
+        try:
+            chain.store_output(tasks.output_of(subflow, event.result, chain.document))
+        except Exception as error:
+            chain.subflow_failed(capture(error))
+        else:
+            self._place.subflow, self._place.recheck = None, True
+
+    def _work_of(self, entity: int) -> Work | None:
+        return next((work for work in self._chain.works() if entity in work.open), None)
+
+    def take(self, kind: Kind, message: str, letter: Letter) -> None:
+        chain, place = self._chain, self._place
+        place.arrivals += 1
+        outcome: Answer | Error | None
+        try:
+            if chain.ending is not None or place.stopping is not None:
+                raise chain.finished()
+            outcome = self._admit(kind, Queued(message, letter, place.arrivals))
+        except Error as refusal:
+            outcome = refusal
+            if letter.sender is not None:
+                chain.say(ev.MessageRefused(message, answer_of(refusal).reason))
+        if outcome is not None or not letter.wait:
+            chain.say(Reply(message, answer_of(outcome or Answer()), letter.sender))
+
+    def _admit(self, kind: Kind, request: Queued) -> Answer | None:
+        """The answer, if it is known now. A refusal is raised, and has stored nothing."""
+        chain, place, letter = self._chain, self._place, request.letter
+        if kind is Kind.PROBE:
+            if not self.busy:
+                return chain.at_rest()
+            place.resters.append((request.message, True))
+            return None
+        sort = (
+            Request.UNCONDITIONAL
+            if kind is not Kind.SEND
+            else Request.QUEUED
+            if letter.queue
+            else Request.NORMAL
+        )
+        verdict = self._verdict(sort)
+        if verdict is Verdict.REFUSE:
+            raise Busy(f"run {chain.run!r} has a transition in flight; send again later, or with queue=True")
+        if verdict is Verdict.TAKE_MUTEX:
+            if place.state is None:
+                raise WrongState(f"run {chain.run!r} has not begun; send again later, or with queue=True")
+            return chain.send(request, accepted=False)
+        if verdict is Verdict.WAIT_ITS_TURN:
+            place.sends.append(request)
+            chain.say(ev.TransitionAccepted(letter.name or "", request.message, queued=True))
+        elif kind is Kind.PUBLISH:
+            return self._publish(letter)
+        else:
+            if (
+                self._machine._schema is not None
+                or len(letter.payload) + len(chain.document.json) > MAX_VALUE_BYTES
+            ):
+                chain.document.preview(letter.payload, self._machine._check_document)
+            place.updates.append(request)
+            chain.say(ev.UpdateAccepted(request.message))
+        return None
+
+    def _publish(self, letter: Letter) -> Answer:
+        document, version = self._chain.document, letter.version
+        assert version is not None
+        name = ".".join(map(str, version))
+        if version in document.taken or version == document.version:
+            raise Duplicate(f"run {self._chain.run!r} has a version {name} already; publish under another")
+        self._machine._check_document(bytes(letter.payload))
+        document.publish(version, letter.payload)
+        self._place.recheck = True
+        self._chain.say(ev.DataPublished(name))
+        return Answer()
+
+    def commands(self, *, last: bool) -> Sequence[Command]:
+        chain = self._chain
+        if last:
+            # Only now does a transition that was sent move, so others of the same instant find it busy.
+            chain.proceed()
+        commands = list(chain.outbox.values())
+        chain.outbox.clear()
+        return [*commands, chain.ending] if last and chain.ending is not None else commands
+
+    def gates(self) -> list[Gate]:
+        return []
+
+    def invocation(self, entity: int) -> Invocation:
+        work = self._work_of(entity)
+        assert work is not None
+        step = self._chain.task(work, entity)
+        assert isinstance(step, Step)
+        return tasks.TaskInvocation(step, self._chain.document, work.payload)
+
+    def waiting_on(self) -> list[str]:
+        if self.busy or self._place.state is None or self._place.subflow is not None:
+            return []
+        state = self._chain.state
+        names = [*state.on, *self._machine._shared_in(state)]
+        return [f"transition {name}" for name in names[:10]] + [
+            f"the gate to {auto.to}" for auto in state.autos[:10]
+        ]
+
+    def snapshot(self) -> Raw:
+        return Raw(msgspec.json.encode(self._place))
+
+    def close(self) -> None:
+        """Nothing of a machine is alive between turns."""
+
+    def _check_fit(self) -> None:
+        """The definition may have changed under the snapshot."""
+        machine, place = self._machine, self._place
+        for name in (place.state, place.flight and place.flight.to, place.caught):
+            if name is not None and name not in machine._states:
+                raise Divergence(f"its snapshot needs state {name!r}, which {machine._title} does not have")
+        for work in self._chain.works():
+            try:
+                _ = machine._tasks[work.tasks], [self._chain.task(work, entity) for entity in work.open]
+            except LookupError:
+                raise Divergence(
+                    f"its snapshot is among the tasks of {work.tasks}, which have changed"
+                ) from None
+        state = self._chain.state
+        if (place.subflow and not state.subflow) or max([*place.timers.values(), *place.rung, -1]) >= len(
+            state.afters
+        ):
+            raise Divergence(
+                f"its snapshot waits for a subflow or a timer that state {state.name!r} does not have"
+            )

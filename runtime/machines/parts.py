@@ -1,0 +1,234 @@
+"""The parts that a machine is declared with. Each checks itself; `Machine` checks how they fit together."""
+
+import enum
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, TypeAlias
+
+from perdure.core import checks
+from perdure.core.checks import Duration
+from perdure.core.data import Bump, Json, check_bump
+from perdure.core.errors import Invalid
+from perdure.core.values import shape_of
+from perdure.startable import Startable
+from perdure.steps import Step
+
+
+class _Parent(enum.Enum):
+    PARENT = "PARENT"
+
+    def __repr__(self) -> str:
+        return "PARENT"
+
+
+PARENT = _Parent.PARENT
+"""As a target: the run that spawned this one, or whose subflow it is."""
+
+Target: TypeAlias = Literal[_Parent.PARENT] | Callable[[Json], str]
+Guard: TypeAlias = Callable[[Json], object]
+
+
+class Spawn:
+    """A task that starts an independent child, and stores its id under `into`.
+
+    `input`, `key` and `into` may be functions of the data.
+    """
+
+    def __init__(
+        self,
+        definition: Startable,
+        *,
+        input: object = None,
+        key: str | Callable[[Json], str] | None = None,
+        into: str | Callable[[Json], str] | None = None,
+    ) -> None:
+        self.definition, self.input = _definition(definition, "Spawn"), input
+        self.key = key if key is None or callable(key) else checks.text(key, "Spawn's key")
+        self.into = into if into is None or callable(into) else checks.text(into, "Spawn's into")
+
+
+class Send:
+    """A task that queues a transition at another machine, and does not wait. `payload` may be a function."""
+
+    def __init__(self, target: Target, name: str, payload: object = None) -> None:
+        self.target, self.name, self.payload = (
+            _target(target, "Send"),
+            checks.text(name, "Send's name"),
+            payload,
+        )
+
+
+class Update:
+    """A task that queues an update at another machine, and does not wait. `delta` may be a function."""
+
+    def __init__(self, target: Target, delta: object) -> None:
+        self.target, self.delta = _target(target, "Update"), delta
+
+
+Task: TypeAlias = Step[..., Any] | Spawn | Send | Update
+Tasks: TypeAlias = Sequence[Task | tuple[Task, ...]]
+"""Run in order. The members of a tuple run in parallel."""
+Groups: TypeAlias = tuple[tuple[Task, ...], ...]
+
+
+class On:
+    """A transition that is sent from outside. With no `to` it re-enters the current state."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        to: str | None = None,
+        tasks: Tasks = (),
+        payload: object = None,
+        into: str | None = None,
+        when: Guard | None = None,
+        bump: Bump = "none",
+        only: Iterable[str] | None = None,
+    ) -> None:
+        self.name = checks.text(name, "a transition's name")
+        place = f"On({name!r})"
+        self.to = None if to is None else checks.text(to, f"to of {place}")
+        self.tasks = groups(tasks, f"tasks of {place}")
+        self.payload = None if payload is None else shape_of(payload)
+        self.into = None if into is None else checks.text(into, f"into of {place}")
+        if into is not None and payload is None:
+            raise Invalid(f"{place} has into= but no payload=; declare the payload's type")
+        self.when = _function(when, f"when of {place}")
+        self.bump = check_bump(bump, f"bump of {place}")
+        self.only = None if only is None else (only,) if isinstance(only, str) else tuple(only)
+
+
+class Auto:
+    """A transition that is taken when `when(data)` holds. The first declared wins."""
+
+    def __init__(self, to: str, *, when: Guard | None = None, tasks: Tasks = ()) -> None:
+        self.to = checks.text(to, "to of an Auto")
+        self.when = _function(when, f"when of Auto(to={to!r})")
+        self.tasks = groups(tasks, f"tasks of Auto(to={to!r})")
+
+
+class After:
+    """A transition that is armed on entry and dropped on exit. `duration` may be a function of the data."""
+
+    def __init__(
+        self, duration: Duration | Callable[[Json], Duration], to: str, *, tasks: Tasks = ()
+    ) -> None:
+        self.to = checks.text(to, "to of an After")
+        self.duration = (
+            duration if callable(duration) else checks.seconds(duration, f"duration of After(to={to!r})")
+        )
+        self.tasks = groups(tasks, f"tasks of After(to={to!r})")
+
+
+class Subflow:
+    """A child that a state awaits. `input` maps the data to its argument, `output` its result to a delta."""
+
+    def __init__(
+        self, definition: Startable, *, input: object = None, output: Callable[[Any], object] | None = None
+    ) -> None:
+        self.definition, self.input = _definition(definition, "Subflow"), input
+        self.output = _function(output, "Subflow's output")
+
+
+class Catch:
+    """What follows a task's final error: go `to` a state, or `ignore` it. With no types it takes any."""
+
+    def __init__(self, *error_types: type[Exception], to: str | None = None, ignore: bool = False) -> None:
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in error_types):
+            raise Invalid(f"Catch takes exception types, not {error_types!r}")
+        if (to is not None) == ignore:
+            raise Invalid("Catch needs either to= or ignore=True")
+        self.error_types = error_types or (Exception,)
+        self.to, self.ignore = None if to is None else checks.text(to, "to of a Catch"), ignore
+
+
+class State:
+    def __init__(
+        self,
+        name: str,
+        *transitions: On | Auto | After,
+        on_entry: Tasks = (),
+        on_exit: Tasks = (),
+        subflow: Subflow | None = None,
+        catch: Catch | Sequence[Catch] = (),
+        final: bool = False,
+    ) -> None:
+        self.name = checks.text(name, "a state's name")
+        place = f"state {name!r}"
+        for transition in transitions:
+            if not isinstance(transition, On | Auto | After):
+                raise Invalid(f"the transitions of {place} must be On, Auto or After, not {transition!r}")
+        if subflow is not None and not isinstance(subflow, Subflow):
+            raise Invalid(f"subflow of {place} must be a Subflow, not {subflow!r}")
+        self.on = by_name([each for each in transitions if isinstance(each, On)], place)
+        self.autos = [each for each in transitions if isinstance(each, Auto)]
+        self.afters = [each for each in transitions if isinstance(each, After)]
+        self.on_entry, self.on_exit = (
+            groups(on_entry, f"on_entry of {place}"),
+            groups(on_exit, f"on_exit of {place}"),
+        )
+        self.subflow, self.catch, self.final = subflow, catches(catch, place), final
+        if final and (transitions or subflow or self.on_exit):
+            raise Invalid(f"{place} is final, so it can have no transitions, subflow or on_exit")
+        for each in self.on.values():
+            if each.only is not None:
+                raise Invalid(f"On({each.name!r}) in {place} has only=, which is for shared transitions")
+
+
+def by_name(transitions: Iterable[On], place: str) -> dict[str, On]:
+    named: dict[str, On] = {}
+    for transition in transitions:
+        if not isinstance(transition, On):
+            raise Invalid(f"the transitions of {place} must be On, not {transition!r}")
+        if transition.name in named:
+            raise Invalid(f"{place} has two transitions named {transition.name!r}")
+        named[transition.name] = transition
+    return named
+
+
+def groups(tasks: Tasks, field: str) -> Groups:
+    if not isinstance(tasks, list | tuple):
+        raise Invalid(f"{field} must be a list of tasks, not {tasks!r}")
+    grouped = tuple(each if isinstance(each, tuple) else (each,) for each in tasks)
+    for task in (task for group in grouped for task in group):
+        if not isinstance(task, Step | Spawn | Send | Update):
+            raise Invalid(f"{field} must be steps, Spawn, Send or Update, not {task!r}; is @step missing?")
+        if isinstance(task, Step):
+            parameters = task._signature.python.parameters
+            try:
+                task._signature.python.bind(*[None] * min(len(parameters), 2))
+            except TypeError:
+                raise Invalid(
+                    f"step {task.name!r} in {field} may take only the data, and then the payload"
+                ) from None
+    return grouped
+
+
+def catches(catch: Catch | Sequence[Catch], place: str) -> tuple[Catch, ...]:
+    found = tuple(catch) if isinstance(catch, list | tuple) else (catch,)
+    if not all(isinstance(each, Catch) for each in found):
+        raise Invalid(f"catch of {place} must be a list of Catch, not {catch!r}")
+    return found
+
+
+def _definition(definition: object, owner: str) -> Startable:
+    if not isinstance(definition, Startable):
+        raise Invalid(f"{owner} takes a machine or a workflow, not {definition!r}")
+    return definition
+
+
+def _target(target: Target, owner: str) -> Target:
+    if target is not PARENT and not callable(target):
+        raise Invalid(
+            f"{owner}'s target must be PARENT or a function from the data to a run id, not {target!r}"
+        )
+    return target
+
+
+def _function(function: Callable[[Any], object] | None, field: str) -> Callable[[Any], object] | None:
+    if function is not None and (
+        not callable(function) or inspect.iscoroutinefunction(function) or isinstance(function, Step)
+    ):
+        raise Invalid(f"{field} must be a plain function, not {function!r}")
+    return function

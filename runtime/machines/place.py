@@ -1,0 +1,89 @@
+"""Where a machine is: all that its snapshot keeps, besides its document and its open effects."""
+
+from enum import IntEnum
+
+import msgspec
+from msgspec import Raw
+
+from perdure.actors.behaviour import Letter
+from perdure.core.events import Setback
+from perdure.core.values import NULL
+
+
+class Work(msgspec.Struct, omit_defaults=True):
+    """Progress through one list of tasks."""
+
+    tasks: str
+    payload: Raw = NULL
+    group: int = -1
+    open: dict[int, int] = {}
+    """The group's unfinished tasks: each one's entity, and its place in the group."""
+    unissued: list[int] = []
+
+
+class Stage(IntEnum):
+    """The order of a transition."""
+
+    TASKS = 0
+    EXIT = 1
+    ENTER = 2
+    ENTRY = 3
+
+
+class Flight(msgspec.Struct, omit_defaults=True):
+    """The transition in flight. With no `to` it runs its tasks only."""
+
+    to: str | None
+    stage: Stage
+    work: Work
+
+
+class Queued(msgspec.Struct):
+    message: str
+    letter: Letter
+    arrival: int
+
+
+class Stopping(msgspec.Struct):
+    how: str
+    reason: str | None
+    setback: Setback
+    work: Work
+
+
+class OpenSubflow(msgspec.Struct):
+    entity: int
+    id: str
+    machine: bool
+
+
+class Place(msgspec.Struct, omit_defaults=True):
+    secret: str = ""
+    state: str | None = None
+    entities: int = 0
+    arrivals: int = 0
+
+    busy: bool = False
+    """The mutex: a chain of transitions is in flight."""
+    flight: Flight | None = None
+    recheck: bool = False
+    """The autos must be looked at."""
+    spins: int = 0
+    caught: str | None = None
+    """Where a `Catch` has sent it, once the mutex is free."""
+    resters: list[tuple[str, bool]] = []
+    """The messages to answer when the chain rests, each with whether it is a probe."""
+    sends: list[Queued] = []
+
+    update: tuple[Queued, Work] | None = None
+    updates: list[Queued] = []
+
+    armed: bool = False
+    timers: dict[int, int] = {}
+    """Each armed `After`'s entity, and its place among the state's."""
+    rung: list[int] = []
+    subflow: OpenSubflow | None = None
+    stopping: Stopping | None = None
+
+
+PLACE = msgspec.json.Decoder(Place)

@@ -1,0 +1,97 @@
+"""Turns a machine's tasks into commands and invocations."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Raw
+
+from perdure.actors.creation import child_created, child_id
+from perdure.core import checks
+from perdure.core import events as ev
+from perdure.core.codec import digest
+from perdure.core.data import Document, encode_object
+from perdure.core.errors import Invalid
+from perdure.core.signature import NO_ARGUMENTS
+from perdure.core.values import NULL, encode_for_receiver, encode_set_fields
+from perdure.machines.parts import PARENT, Send, Spawn, Subflow, Task, Update
+from perdure.steps import Step, StepInvocation
+
+
+class TaskInvocation(StepInvocation):
+    """A step as a task: it gets the document as it is when the attempt starts, and returns a delta."""
+
+    __slots__ = ("payload",)
+
+    def __init__(self, step: Step[..., Any], document: Document, payload: Raw) -> None:
+        super().__init__(step, Raw(document.json), [])
+        self.payload = payload
+        if step._limits:
+            try:
+                self.gates = step._gates(*self.arguments())
+            except Invalid:
+                self.gates = []  # the attempt meets the same error, and fails with it
+
+    def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        parameters = self.step._signature.parameters.values()
+        given = zip(parameters, (self.args, self.payload), strict=False)
+        # A request without a payload gives None, whatever the annotation.
+        args = [
+            None if value is NULL or value == NULL else shape.decode(value, where)
+            for (shape, where), value in given
+        ]
+        if self.step._limits:
+            self.step._gates(args, {})
+        return args, {}
+
+    def store(self, result: Any) -> Raw:
+        return NULL if result is None else encode_object(result, self.step._signature.result_title)
+
+
+def of_data(value: object, document: Document) -> Any:
+    """A setting that may be a function of the data."""
+    return value(document.copy()) if callable(value) else value
+
+
+def command_for(
+    task: Task, entity: int, document: Document, secret: str, parent: str | None, *, handler: bool
+) -> ev.Event:
+    """Raises whatever the task's own functions raise."""
+    if isinstance(task, Step):
+        return ev.StepCreated(task.name, NO_ARGUMENTS, bool(task._limits), handler, entity=entity)
+    if isinstance(task, Spawn):
+        return start_child(task, entity, document, secret)
+    target = parent if task.target is PARENT else checks.text(task.target(document.copy()), "a task's target")
+    if target is None:
+        raise Invalid("a task is addressed to PARENT, and this run has no parent")
+    message = digest(secret, "message", entity)
+    if isinstance(task, Send):
+        payload = encode_set_fields(of_data(task.payload, document), f"the payload of Send({task.name!r})")
+        return ev.MessageSent(target, "send", message, task.name, payload)
+    assert isinstance(task, Update)
+    return ev.MessageSent(
+        target, "update", message, None, encode_object(of_data(task.delta, document), "Update's delta")
+    )
+
+
+def start_child(part: Spawn | Subflow, entity: int, document: Document, secret: str) -> ev.ChildCreated:
+    definition = part.definition
+    if isinstance(part, Spawn) and part.key is not None:
+        definition = definition.options(key=of_data(part.key, document))
+    args = () if part.input is None else (of_data(part.input, document),)
+    command = child_created(definition, definition._encode(args, {}), detached=isinstance(part, Spawn))
+    command.entity, command.id = entity, command.id or child_id(secret, entity)
+    return command
+
+
+def output_of(task: Task | Subflow, result: Raw, document: Document) -> Raw:
+    """The delta that a finished task or subflow stores, or null."""
+    if isinstance(task, Spawn):
+        if task.into is None:
+            return NULL
+        return encode_for_receiver(
+            {checks.text(of_data(task.into, document), "Spawn's into"): result}, "an id"
+        )
+    if isinstance(task, Subflow):
+        delta = None if task.output is None else task.output(task.definition._result(result))
+        return NULL if delta is None else encode_object(delta, "the subflow's output")
+    return result

@@ -1,0 +1,64 @@
+"""Runs one attempt's function: on the loop or in a thread, inside the plugins, or by its stand-in."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw
+
+from perdure.actors.attempt import Attempt, Unstorable
+from perdure.context import RUNTIME, context_of
+from perdure.core.errors import Invalid
+from perdure.plugin import Plugin
+from perdure.steps import Step, StepInvocation
+
+if TYPE_CHECKING:
+    from perdure.runtime import Runtime
+
+StandIns = Mapping[Step[..., Any], Callable[..., Any]]
+
+
+class Performer:
+    def __init__(self, runtime: "Runtime", plugins: Sequence[Plugin], stand_ins: StandIns) -> None:
+        self._runtime = runtime
+        self._around = [plugin.around_step for plugin in reversed(plugins) if plugin.around_step is not None]
+        self._stand_ins: dict[object, Callable[..., Any]] = {}
+        for real, stand_in in stand_ins.items():
+            if not isinstance(real, Step) or not callable(stand_in):
+                raise Invalid(
+                    f"steps must map each step to its stand-in function; got {real!r}: {stand_in!r}"
+                )
+            self._stand_ins[real._function] = stand_in._function if isinstance(stand_in, Step) else stand_in
+
+    async def __call__(self, attempt: Attempt) -> Raw:
+        RUNTIME.set(self._runtime)
+        invocation = attempt.invocation
+        assert isinstance(invocation, StepInvocation)
+        try:
+            args, kwargs = invocation.arguments()
+        except Invalid as error:
+            raise Unstorable(error) from None
+        step = invocation.step
+        if step._is_async and not self._around and not self._stand_ins:
+            result = await step._function(*args, **kwargs)
+        else:
+            function = self._stand_ins.get(step._function, step._function)
+            call: Callable[[], Awaitable[Any]] = functools.partial(_call, attempt, function, args, kwargs)
+            for around in self._around:
+                call = functools.partial(around, context_of(attempt), call)
+            result = await call()
+        try:
+            return invocation.store(result)
+        except Invalid as error:
+            raise Unstorable(error) from None
+
+
+async def _call(
+    attempt: Attempt, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    result = await attempt.actor.node.host.in_thread(lambda: function(*args, **kwargs))
+    # A plain wrapper around an async function, such as a lambda or a decorator, has only made the coroutine.
+    return await result if inspect.iscoroutine(result) else result

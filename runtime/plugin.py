@@ -1,0 +1,92 @@
+"""`Plugin`: code that wraps every start and every attempt, and hears of every ending."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import msgspec
+from msgspec import Raw
+
+from perdure.context import StepContext
+from perdure.core import checks
+from perdure.core.errors import DuplicatePlugin, Invalid
+from perdure.core.events import Options
+from perdure.core.ledger.requests import Slot
+
+if TYPE_CHECKING:
+    from perdure.handles import Run
+    from perdure.runtime import Runtime
+    from perdure.views import RunInfo
+
+
+@attrs.frozen
+class Start:
+    """A start on its way to the store, as `around_start` sees it."""
+
+    runtime: "Runtime" = attrs.field(repr=False)
+    workflow: str
+    version: int
+    _machine: bool
+    _args: Raw = attrs.field(repr=False)
+    _options: Options
+    _slots: tuple[Slot, ...] = ()
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """As plain JSON, by parameter name."""
+        return msgspec.json.decode(self._args, type=dict[str, Any])
+
+    @property
+    def id(self) -> str | None:
+        return self._options.id
+
+    @property
+    def key(self) -> str | None:
+        return self._options.key
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return dict(self._options.labels)
+
+    def with_labels(self, labels: Mapping[str, str]) -> "Start":
+        """The same start with these labels added."""
+        merged = checks.tags({**self._options.labels, **labels}, "labels")
+        return attrs.evolve(self, options=msgspec.structs.replace(self._options, labels=merged))
+
+
+def _name(name: str) -> str:
+    return checks.text(name, "a plugin's name")
+
+
+def _callable(plugin: "Plugin", field: "attrs.Attribute[Any]", value: object) -> None:
+    if value is not None and not callable(value):
+        raise Invalid(f"{field.name} of plugin {plugin.name!r} must be a function, not {value!r}")
+
+
+@attrs.frozen
+class Plugin:
+    """Each `around_` function gets a `proceed` to await, and returns what that returned.
+
+    `around_start(start, proceed)` calls `proceed(start)`; `around_step(context, proceed)` calls `proceed()`.
+    """
+
+    name: str = attrs.field(converter=_name)
+    around_start: "Callable[[Start, Callable[[Start], Awaitable[Run[Any]]]], Awaitable[Run[Any]]] | None" = (
+        attrs.field(default=None, kw_only=True, validator=_callable)
+    )
+    around_step: Callable[[StepContext, Callable[[], Awaitable[Any]]], Awaitable[Any]] | None = attrs.field(
+        default=None, kw_only=True, validator=_callable
+    )
+    on_finished: "Callable[[RunInfo], object] | None" = attrs.field(
+        default=None, kw_only=True, validator=_callable
+    )
+
+
+def check_plugins(plugins: Sequence[Plugin]) -> None:
+    names = set()
+    for plugin in plugins:
+        if not isinstance(plugin, Plugin):
+            raise Invalid(f"plugins must be Plugin objects, not {plugin!r}")
+        if plugin.name in names:
+            raise DuplicatePlugin(f"two plugins are named {plugin.name!r}; list it once, or rename one")
+        names.add(plugin.name)

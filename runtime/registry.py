@@ -1,0 +1,122 @@
+"""The definitions that a runtime has, and the outlines by which clients start those that only others have."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from perdure.actors.behaviour import Behaviour, Origin
+from perdure.actors.node import Node
+from perdure.core import checks
+from perdure.core.data import encode_object
+from perdure.core.errors import Invalid, NotFound
+from perdure.core.ledger import queries
+from perdure.core.ledger.records import NoteRow, definition_name
+from perdure.core.ledger.requests import Swap
+from perdure.core.signature import NO_ARGUMENTS, encode_by_outline
+from perdure.core.values import PLAIN, canonical
+from perdure.startable import Outline, Startable
+from perdure.steps import Step
+
+_KIND = "definition"
+_OUTLINE = msgspec.json.Decoder(Outline)
+
+
+class Remote(Startable):
+    """A definition that only other nodes have. Its values are plain JSON."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._machine, self._known = outline.machine, outline
+        super().__init__(outline.name, outline.version, None)
+
+    def _encode(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Raw:
+        encoded = encode_by_outline(self._known.parameters, self._title, args, kwargs)
+        if not self._machine:
+            return encoded
+        document = next(iter([*args, *kwargs.values()]), None)
+        if document is None:
+            return NO_ARGUMENTS
+        encode_object(document, f"the data of {self._title}")
+        return encoded
+
+    def _same_arguments(self, one: Raw, other: Raw) -> bool:
+        return canonical(msgspec.json.decode(one)) == canonical(msgspec.json.decode(other))
+
+    def _result(self, value: Raw) -> Any:
+        return PLAIN.decode(value, "the result")
+
+    def _outline(self) -> Outline:
+        return self._known
+
+    def _behave(self, origin: Origin) -> Behaviour:
+        raise NotFound(f"{self._title} is not registered here")
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.definitions: dict[tuple[str, int], Startable] = {}
+
+    def add(self, definition: object) -> None:
+        """Also adds what a machine spawns or waits for. Steps need no registration, and are let pass."""
+        if isinstance(definition, Step):
+            return
+        if not isinstance(definition, Startable):
+            raise Invalid(
+                f"a runtime takes workflows and machines, not {definition!r}; is @workflow missing?"
+            )
+        original = definition._original
+        known = self.definitions.get((original.name, original.version))
+        if known is None:
+            self.definitions[original.name, original.version] = original
+            for dependency in original._dependencies():
+                self.add(dependency)
+        elif known is not original:
+            raise Invalid(
+                f"two definitions are named {original.name!r} at version {original.version}; change one"
+            )
+
+    async def announce(self, node: Node) -> None:
+        outlines = {
+            definition_name(*key): Raw(msgspec.json.encode(each._outline()))
+            for key, each in self.definitions.items()
+        }
+        stored = (
+            {note.name: note for note in await node.storage.read(queries.notes(_KIND))} if outlines else {}
+        )
+        swaps = [
+            Swap(NoteRow(_KIND, name, stored[name].revision if name in stored else 0, outline))
+            for name, outline in outlines.items()
+            if name not in stored or stored[name].value != outline
+        ]
+        for outcome in await asyncio.gather(*map(node.storage.write, swaps), return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+
+    async def resolve(self, node: Node, definition: object) -> Startable:
+        """What a start means. A name takes the highest version: this runtime's own, or else any node's."""
+        if isinstance(definition, Remote):
+            return definition
+        if isinstance(definition, Startable):
+            if (definition.name, definition.version) not in self.definitions:
+                raise NotFound(
+                    f"{definition._title} is not registered; list it in Runtime([...]), or start it by name"
+                )
+            return definition
+        if not isinstance(definition, str):
+            raise Invalid(f"start takes a workflow, a machine or a name, not {definition!r}")
+        name = checks.text(definition, "a workflow's name")
+        if own := [each for each in self.definitions.values() if each.name == name]:
+            return max(own, key=lambda each: each.version)
+        outlines = [_OUTLINE.decode(note.value) for note in await node.storage.read(queries.notes(_KIND))]
+        if named := [each for each in outlines if each.name == name]:
+            return Remote(max(named, key=lambda each: each.version))
+        known = ", ".join(map(repr, sorted({each.name for each in outlines})[:20])) or "none"
+        raise NotFound(
+            f"no node has ever registered {name!r}; start a worker that has it. This store knows: {known}"
+        )
+
+    async def outline(self, node: Node, name: str, version: int) -> Outline | None:
+        notes = await node.storage.read(queries.notes(_KIND, definition_name(name, version)))
+        return _OUTLINE.decode(notes[0].value) if notes else None

@@ -1,0 +1,324 @@
+"""`Runtime`: a worker and a client in one, inside the application's own process."""
+
+import asyncio
+import functools
+import inspect
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from datetime import datetime
+from typing import Any, ParamSpec, Self, TypeVar, overload
+
+from perdure import listing, views
+from perdure.actors.behaviour import Letter
+from perdure.actors.creation import creation
+from perdure.actors.host import Host
+from perdure.actors.node import Node, Settings
+from perdure.actors.replica import events_of
+from perdure.core import checks
+from perdure.core.checks import Duration
+from perdure.core.codec import Codec
+from perdure.core.errors import AlreadyStarted, Invalid, NotFound, NotStarted, Unsupported
+from perdure.core.events import RunCreated
+from perdure.core.ledger import queries
+from perdure.core.ledger.mail import no_hook, no_run
+from perdure.core.ledger.records import RunRow, key_name, receipt_key, token_name
+from perdure.core.ledger.requests import Create, Kind
+from perdure.core.ledger.starts import clash
+from perdure.core.status import Status
+from perdure.core.values import encode_for_receiver
+from perdure.handles import MachineRun, Run, message_id
+from perdure.machines.definition import Machine
+from perdure.performer import Performer, StandIns
+from perdure.plugin import Plugin, Start, check_plugins
+from perdure.registry import Registry
+from perdure.startable import Startable
+from perdure.storage import Capabilities, Store, store_for
+from perdure.views import RunInfo
+from perdure.workflows.definition import Workflow
+from perdure.workflows.hooks import WebRequest
+from perdure.workflows.loop import WorkflowLoop
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Observer = TypeVar("Observer", bound=Callable[[RunInfo], object])
+
+_PAGE = 500
+
+
+class Runtime:
+    """Runs the given workflows and machines while it is open, and starts and steers runs.
+
+    `store` is a path, `sqlite:///path`, `postgresql://…`, `memory://` or a `Store`; by default
+    `$PERDURE_STORE`, then `perdure.db`. The constructor opens nothing: `async with` does. Leaving lets
+    running steps finish within `shutdown_grace`, and hands the rest back to the store.
+    With `worker=False`, or with no definitions, it is a client that runs nothing.
+    """
+
+    def __init__(
+        self,
+        definitions: Iterable[Workflow[..., Any] | Machine] = (),
+        *,
+        store: str | os.PathLike[str] | Store | None = None,
+        worker: bool = True,
+        resources: Iterable[object] = (),
+        plugins: Iterable[Plugin] = (),
+        codec: Codec | None = None,
+        lease: Duration = 15,
+        max_resident: int = 10_000,
+        max_steps: int = 1_000,
+        shutdown_grace: Duration = 10,
+        retention: Duration | None = None,
+    ) -> None:
+        if not isinstance(definitions, Iterable) or isinstance(definitions, str):
+            raise Invalid(f"definitions must be a list of workflows and machines, not {definitions!r}")
+        if codec is not None and not isinstance(codec, Codec):
+            raise Invalid(f"codec must be Encrypted(keys), not a {type(codec).__name__}")
+        self._store = store if isinstance(store, Store) else store_for(store)
+        self._worker, self._codec = worker, codec or Codec()
+        self._resources, self._plugins = tuple(resources), tuple(plugins)
+        check_plugins(self._plugins)
+        self._settings = Settings(
+            lease=checks.seconds(lease, "lease", zero=False),
+            max_resident=checks.whole(max_resident, "max_resident", least=0),
+            max_steps=checks.whole(max_steps, "max_steps"),
+            shutdown_grace=checks.seconds(shutdown_grace, "shutdown_grace"),
+            retention=checks.time_limit(retention, "retention"),
+        )
+        self._observers = [plugin.on_finished for plugin in self._plugins if plugin.on_finished is not None]
+        self._registry = Registry()
+        self._node: Node | None = None
+        self._entered = False
+        # The simulator and `VirtualRuntime` replace these two.
+        self._new_host: Callable[[], Host] = Host
+        self._stand_ins: StandIns = {}
+        self.register(*definitions)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the store can do."""
+        return self._store.capabilities
+
+    def register(self, *definitions: Workflow[..., Any] | Machine) -> None:
+        """Before start only. Several versions of a name may be registered."""
+        self._before_start("register")
+        for definition in definitions:
+            self._registry.add(definition)
+
+    def on_finished(self, callback: Observer) -> Observer:
+        """Before start only. `callback` gets a `RunInfo` for every ending, at least once, across restarts."""
+        self._before_start("on_finished")
+        if not callable(callback):
+            raise Invalid(f"on_finished takes a function, not {callback!r}")
+        self._observers.append(callback)
+        return callback
+
+    async def __aenter__(self) -> Self:
+        self._before_start("async with")
+        definitions = self._registry.definitions
+        for definition in definitions.values():
+            if definition._machine and not self.capabilities.fence:
+                raise Unsupported(definition._title, "fence")
+        perform = Performer(self, self._plugins, self._stand_ins)
+        node = Node(self._store, self._new_host(), self._codec, definitions, self._settings, perform)
+        node.observer = self._observe if self._observers else None
+        self._entered = True
+        try:
+            await node.open()
+            await self._prepare(node)
+            self._node = node
+            if self._worker and definitions:
+                await node.work()
+        except BaseException:
+            await self._stop(node)
+            raise
+        return self
+
+    async def _prepare(self, node: Node) -> None:
+        """What must be in the store before anything runs."""
+        await self._registry.announce(node)
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._node is not None:
+            await self._stop(self._node)
+
+    async def _stop(self, node: Node) -> None:
+        try:
+            await node.stop()
+        finally:
+            self._node, self._entered = None, False
+
+    @overload
+    async def start(self, definition: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Run[R]: ...
+    @overload
+    async def start(self, definition: Machine, /, data: object = None) -> MachineRun[dict[str, Any]]: ...
+    @overload
+    async def start(self, definition: str, /, *args: Any, **kwargs: Any) -> MachineRun[Any]: ...
+    async def start(self, definition: Startable | str, /, *args: Any, **kwargs: Any) -> Run[Any]:
+        """Returns once the start is durable. `run.created` is false if the run existed."""
+        found = await self._registry.resolve(self._running(), definition)
+        start = Start(
+            self, found.name, found.version, found._machine, found._encode(args, kwargs), found._options
+        )
+        proceed: Callable[[Start], Awaitable[Run[Any]]] = functools.partial(self._create, found)
+        for plugin in reversed(self._plugins):
+            if plugin.around_start is not None:
+                proceed = functools.partial(_around, plugin.around_start, proceed)
+        return await proceed(start)
+
+    async def definition(self, name: str) -> Startable:
+        """The highest version of a name that any node has registered. Its `options` go with `start`."""
+        return await self._registry.resolve(self._running(), name)
+
+    def _creation(self, start: Start) -> Create:
+        node, options = self._running(), start._options
+        request = creation(
+            node.codec,
+            id=options.id or node.host.new_id(),
+            workflow=start.workflow,
+            version=start.version,
+            machine=start._machine,
+            args=start._args,
+            options=options,
+            secret=node.host.secret(),
+            now=node.host.now(),
+        )
+        request.slots = start._slots
+        return request
+
+    async def _create(self, definition: Startable, start: Start) -> Run[Any]:
+        node, request = self._running(), self._creation(start)
+        created = await node.create(request)
+        if created.clash:
+            # The same values can be spelled otherwise: a set's order, a default that is now passed.
+            stored = await node.storage.read(queries.Log(request.id, 1))
+            first = (
+                events_of(stored.log, node.codec)[0] if stored is not None and not stored.row.lap else None
+            )
+            if not isinstance(first, RunCreated) or first.workflow != start.workflow:
+                raise clash(request.id)
+            if not definition._same_arguments(first.args, start._args):
+                raise clash(request.id)
+        return self._handle(created.row.id, definition, created.new)
+
+    @overload
+    def get(self, id: str, *, of: Workflow[..., R]) -> Run[R]: ...
+    @overload
+    def get(self, id: str, *, of: Machine) -> MachineRun[dict[str, Any]]: ...
+    @overload
+    def get(self, id: str, *, of: None = None) -> MachineRun[Any]: ...
+    def get(self, id: str, *, of: Startable | None = None) -> Run[Any]:
+        """A handle, typed by the definition `of`. Its calls raise `NotFound` for an unknown id."""
+        return self._handle(checks.text(id, "id"), of)
+
+    @overload
+    async def find(self, definition: Workflow[..., R], key: str) -> Run[R]: ...
+    @overload
+    async def find(self, definition: Machine | str, key: str) -> MachineRun[Any]: ...
+    async def find(self, definition: Startable | str, key: str) -> Run[Any]:
+        """The newest run with this key, finished or not. Raises `NotFound`."""
+        name = listing.name_of(definition)
+        tag = key_name(name, checks.text(key, "key"))
+        rows, _ = await self._running().storage.read(queries.Listing([("seq", "tagged", tag)], 1))
+        if not rows:
+            raise NotFound(f"no run of {name!r} has the key {key!r}")
+        return self._handle(rows[0].id, None if isinstance(definition, str) else definition)
+
+    async def runs(
+        self,
+        *,
+        workflow: Startable | str | None = None,
+        status: Status | str | Iterable[Status | str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        attributes: Mapping[str, str] | None = None,
+        state: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> AsyncIterator[RunInfo]:
+        """Newest first. `since` and `until` bound the creation; `after` is the last id of an earlier page."""
+        where = listing.conditions(workflow, status, labels, attributes, state, since, until)
+        left = None if limit is None else checks.whole(limit, "limit", least=0)
+        node = self._running()
+        cursor: list[RunRow] = []
+        if after is not None:
+            cursor, _ = await node.storage.read(
+                queries.Listing([("id", "=", checks.text(after, "after"))], 1)
+            )
+            if not cursor:
+                raise no_run(after)
+        while left != 0:
+            size = _PAGE if left is None else min(left, _PAGE)
+            page = [*where, ("seq", "<", cursor[-1].seq)] if cursor else where
+            cursor, nodes = await node.storage.read(queries.Listing(page, size))
+            for row in cursor:
+                yield views.info_of(row, nodes, node.codec)
+            left = 0 if len(cursor) < size else None if left is None else left - size
+
+    async def counts(
+        self,
+        *,
+        workflow: Startable | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        attributes: Mapping[str, str] | None = None,
+        state: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> dict[Status, int]:
+        """How many of the runs that `runs` would list have each status."""
+        where = listing.conditions(workflow, None, labels, attributes, state, since, until)
+        found = await self._running().storage.read(queries.Counts(where))
+        return {status: found.get(status.value, 0) for status in Status}
+
+    async def deliver(self, token: str, payload: object = None, *, id: str | None = None) -> Run[Any]:
+        """Delivers to the hook that holds the token. A repeated `id` succeeds with no effect."""
+        node, id = self._running(), message_id(id)
+        name = token_name(checks.text(token, "token"), isinstance(payload, WebRequest))
+        letter = Letter(payload=encode_for_receiver(payload, "the payload"))
+        receipt = None if id is None else receipt_key(name, id, hook=True)
+        run, repeated = await node.storage.read(queries.Addressee(name, receipt))
+        if run is None:
+            raise no_hook()
+        if not repeated:
+            await node.send(run, Kind.DELIVERY, letter, id, name)
+        return Run(self, run, None)
+
+    def _handle(self, id: str, of: Startable | None, created: bool = False) -> Run[Any]:
+        return (MachineRun if of is None or of._machine else Run)(self, id, of, created)
+
+    def _running(self) -> Node:
+        node, loop = self._node, asyncio._get_running_loop()
+        if node is None or node.stopped:
+            raise NotStarted("the runtime is not running; use it inside `async with runtime:`")
+        if loop is not node.loop:
+            if type(loop) is WorkflowLoop:
+                raise Invalid("a workflow's body cannot use the runtime; do that in a step, or use spawn()")
+            raise Invalid(
+                "the runtime was started on another event loop; from other threads, use BlockingRuntime"
+            )
+        return node
+
+    def _before_start(self, what: str) -> None:
+        if self._entered:
+            raise AlreadyStarted(f"`{what}` is allowed only before the runtime starts")
+
+    async def _observe(self, run: str) -> None:
+        try:
+            info = await Run(self, run, None).info()
+        except NotFound:
+            return
+        for observer in self._observers if info.status.finished else ():
+            if inspect.iscoroutinefunction(observer):
+                await observer(info)
+            elif inspect.isawaitable(
+                outcome := await self._running().host.in_thread(functools.partial(observer, info))
+            ):
+                await outcome
+
+
+async def _around(
+    around: Callable[[Start, Callable[[Start], Awaitable[Run[Any]]]], Awaitable[Run[Any]]],
+    proceed: Callable[[Start], Awaitable[Run[Any]]],
+    start: Start,
+) -> Run[Any]:
+    return await around(start, proceed)

@@ -1,0 +1,176 @@
+"""What callers are shown of a run: its summary, its events, its data versions, its chunks."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import attrs
+import msgspec
+
+from perdure.actors.effects import moment
+from perdure.core import events as ev
+from perdure.core import history
+from perdure.core.codec import Codec
+from perdure.core.data import Json
+from perdure.core.ledger.records import DataRow, NodeRow, RunRow, Summary, definition_name
+from perdure.core.status import Status
+from perdure.core.values import NULL
+
+_SUMMARY = msgspec.json.Decoder(Summary)
+
+
+@attrs.frozen(kw_only=True)
+class RunInfo:
+    id: str
+    workflow: str
+    version: int
+    status: Status
+    state: str | None
+    """A machine's state."""
+    key: str | None
+    labels: Mapping[str, str]
+    attributes: Mapping[str, str]
+    parent: str | None
+    owner: str | None
+    """The node that has it loaded."""
+    waiting_on: tuple[str, ...]
+    """Why it is not moving, in words."""
+    error: str | None
+    """The type and message of what failed it."""
+    created_at: datetime
+    updated_at: datetime
+    finished_at: datetime | None
+    wake_at: datetime | None
+    """When it is next due, if no message comes first."""
+
+
+class Event:
+    """One event of a run's log. `duplicate` is true where the log alone shows it to be an inert copy."""
+
+    __slots__ = ("_event", "_rejected", "duplicate", "position")
+
+    def __init__(self, position: int, event: ev.Event, duplicate: bool, rejected: Mapping[str, str]) -> None:
+        self.position, self.duplicate = position, duplicate
+        self._event, self._rejected = event, rejected
+
+    @property
+    def type(self) -> str:
+        return ev.type_name(self._event)
+
+    @property
+    def entity(self) -> str:
+        """What it is about: "step-3", "wait-4", "signal-packed", or "run"."""
+        return ev.entity_name(self._event)
+
+    @property
+    def at(self) -> datetime:
+        return _time(self._event.at)
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """Its other fields, as plain JSON."""
+        event = self._event
+        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(event))
+        for hidden in ("type", "entity", "at", "secret"):
+            data.pop(hidden, None)
+        if isinstance(event, ev.StepCompleted | ev.RunCompleted | ev.ChildCompleted):
+            data.setdefault("result", None)
+        if isinstance(event, ev.HookReceived) and event.message in self._rejected:
+            data["rejected"] = self._rejected[event.message]
+        return data
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Event) and (self.position, self._event) == (other.position, other._event)
+
+    def __hash__(self) -> int:
+        return self.position
+
+    def __repr__(self) -> str:
+        return f"<Event {self.position} {self.type} {self.entity} {self.data}{' duplicate' * self.duplicate}>"
+
+
+@attrs.frozen(kw_only=True)
+class DataVersion:
+    data: Json
+    version: str
+    ordinal: int
+    """Counts from 1 within one version."""
+    latest: bool
+    etag: str
+    at: datetime
+
+
+@attrs.frozen(kw_only=True)
+class Chunk:
+    index: int
+    value: Any
+    call: int
+    """One number for each step call; 0 for the body."""
+    execution: int
+    """Rises each time that call runs, so a reader can drop what a broken attempt wrote."""
+
+
+@attrs.frozen(kw_only=True)
+class Diagram:
+    """A machine's shape. The first state is the initial one."""
+
+    states: tuple[str, ...]
+    finals: tuple[str, ...]
+    edges: tuple[tuple[str, str, str], ...]
+    """Source, target and label."""
+
+
+def info_of(row: RunRow, nodes: Sequence[NodeRow], codec: Codec) -> RunInfo:
+    """`nodes` are those alive."""
+    summary = Summary() if row.summary == NULL else codec.unpack(row.summary, _SUMMARY)
+    finished = row.status.finished
+    waiting_on = [] if finished else summary.waiting_on
+    if not finished and not any(node.id == row.owner for node in nodes):
+        if not any(definition_name(row.workflow, row.version) in node.definitions for node in nodes):
+            waiting_on.insert(0, f"a worker: no live node has version {row.version} of {row.workflow}")
+        if not row.turn and row.wake_at is not None:
+            delayed = row.wake_at > row.created_at and not row.mailed
+            waiting_on += (
+                [f"its start, at {moment(row.wake_at)}"]
+                if delayed
+                else []
+                if waiting_on
+                else ["a worker with room"]
+            )
+    return RunInfo(
+        id=row.id,
+        workflow=row.workflow,
+        version=row.version,
+        status=row.status,
+        state=row.state,
+        key=row.key,
+        labels=row.labels,
+        attributes=row.attributes,
+        parent=row.parent,
+        owner=None if finished else row.owner,
+        waiting_on=tuple(waiting_on),
+        error=summary.error,
+        created_at=_time(row.created_at),
+        updated_at=_time(row.updated_at),
+        finished_at=None if row.finished_at is None else _time(row.finished_at),
+        wake_at=None if finished or row.wake_at is None else _time(row.wake_at),
+    )
+
+
+def events_shown(log: Sequence[ev.Event]) -> list[Event]:
+    rejected = {event.message: event.reason for event in log if type(event) is ev.PayloadRejected}
+    marked = zip(log, history.copies(log), strict=True)
+    return [Event(position, event, copy, rejected) for position, (event, copy) in enumerate(marked, 1)]
+
+
+def version_of(row: DataRow, data: Json, run: RunRow) -> DataVersion:
+    version = ".".join(map(str, row.version))
+    latest = run.data is not None and run.data.latest == row.number
+    etag = f"{version}-{row.ordinal}-{int(run.created_at * 1000):x}"
+    return DataVersion(
+        data=data, version=version, ordinal=row.ordinal, latest=latest, etag=etag, at=_time(row.at)
+    )
+
+
+def _time(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

@@ -1,0 +1,143 @@
+"""`@workflow`: deterministic async code, whose progress is its log."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar, overload
+
+from msgspec import Raw
+
+from perdure.actors.behaviour import Behaviour, Origin
+from perdure.core import checks
+from perdure.core.checks import Duration
+from perdure.core.errors import Invalid, RunError
+from perdure.core.retry import Retry
+from perdure.core.signature import Signature
+from perdure.limits import Limit, Rate, check_limits
+from perdure.startable import Outline, Startable
+from perdure.steps import Step, check_retry
+from perdure.workflows.body import running_replayer
+from perdure.workflows.replayer import Replayer
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+Handler = Callable[[RunError], Coroutine[Any, Any, object]]
+
+
+class Workflow(Startable, Generic[P, R_co]):
+    """Made by `@workflow`. `rt.start` begins a run of it; awaiting it in another workflow runs a child."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None,
+        version: int,
+        retry: Retry | None,
+        step_timeout: Duration | None,
+        timeout: Duration | None,
+        on_failure: Handler | None,
+        on_timeout: Handler | None,
+        concurrency: Limit | None,
+        rate: Rate | None,
+    ) -> None:
+        if not inspect.iscoroutinefunction(function):
+            raise Invalid(
+                f"@workflow takes an `async def` function, not {function!r}; give its options by keyword"
+            )
+        functools.update_wrapper(self, function, updated=())
+        super().__init__(function.__name__ if name is None else name, version, timeout)
+        self._function = function
+        self._signature = Signature(function, self._title)
+        self._retry = check_retry(retry, self._title)
+        self._step_timeout = checks.time_limit(step_timeout, f"step_timeout of {self._title}")
+        self._on_failure = _handler(on_failure, f"on_failure of {self._title}")
+        self._on_timeout = _handler(on_timeout, f"on_timeout of {self._title}")
+        self._limits = check_limits(concurrency, rate, self._title)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R_co]:
+        replayer = running_replayer(f"calling {self._title}", "; from elsewhere, use `await rt.start(…)`")
+        return replayer.call_child(self, args, kwargs, detached=False)
+
+    def continue_as_new(self, *args: P.args, **kwargs: P.kwargs) -> NoReturn:
+        """Ends the body, and goes on with the same run as this workflow, with a fresh log."""
+        life = running_replayer("continue_as_new()").life
+        raise life.continue_as(self.name, self.version, self._encode(args, kwargs))
+
+    def _encode(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Raw:
+        return self._signature.encode(args, kwargs)
+
+    def _same_arguments(self, one: Raw, other: Raw) -> bool:
+        return self._signature.same(one, other)
+
+    def _result(self, value: Raw) -> Any:
+        return self._signature.result.decode(value, self._signature.result_title)
+
+    def _outline(self) -> Outline:
+        _ = (
+            self._signature.parameters,
+            self._signature.result,
+        )  # a type that cannot be stored shows at start-up
+        return Outline(self.name, self.version, self._signature.outline())
+
+    def _behave(self, origin: Origin) -> Behaviour:
+        return Replayer(self, origin)
+
+
+def _handler(handler: object, field: str) -> Step[..., Any] | None:
+    if handler is None:
+        return None
+    if not isinstance(handler, Step):
+        raise Invalid(f"{field} must be a @step, not {handler!r}")
+    try:
+        handler._signature.python.bind(None)
+    except TypeError:
+        raise Invalid(f"{field} must take one argument, the RunError") from None
+    return handler
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Workflow[P, R]: ...
+
+
+@overload
+def workflow(function: Callable[P, Coroutine[Any, Any, R]], /) -> Workflow[P, R]: ...
+@overload
+def workflow(
+    *,
+    name: str | None = None,
+    version: int = 1,
+    retry: Retry | None = None,
+    step_timeout: Duration | None = None,
+    timeout: Duration | None = None,
+    on_failure: Handler | None = None,
+    on_timeout: Handler | None = None,
+    concurrency: Limit | None = None,
+    rate: Rate | None = None,
+) -> _Decorator: ...
+def workflow(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    version: int = 1,
+    retry: Retry | None = None,
+    step_timeout: Duration | None = None,
+    timeout: Duration | None = None,
+    on_failure: Handler | None = None,
+    on_timeout: Handler | None = None,
+    concurrency: Limit | None = None,
+    rate: Rate | None = None,
+) -> Any:
+    """Marks deterministic async code that survives crashes.
+
+    `retry` and `step_timeout` are its steps' defaults. `timeout` counts from the run's start.
+    `on_failure` is a step that gets the `RunError`; `on_timeout` takes its place for any `Timeout`.
+    """
+    make = functools.partial(
+        Workflow[..., Any], name=name, version=version, retry=retry, step_timeout=step_timeout,
+        timeout=timeout, on_failure=on_failure, on_timeout=on_timeout, concurrency=concurrency, rate=rate,
+    )  # fmt: skip
+    return make if function is None else make(function)

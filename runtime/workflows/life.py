@@ -1,0 +1,229 @@
+"""A body's life: it begins, may be told to stop, ends, and is cleaned up after."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec import Raw
+
+from perdure.actors.behaviour import Command, Continue
+from perdure.core import events as ev
+from perdure.core.checks import printable
+from perdure.core.errors import Discard, Invalid, RunTimeout, Timeout
+from perdure.core.events import Setback
+from perdure.core.failures import Failure, capture, rebuild, run_error
+from perdure.core.ledger.requests import Gate
+from perdure.core.signature import NO_ARGUMENTS
+from perdure.core.values import NULL
+from perdure.limits import gates
+from perdure.steps import StepInvocation
+from perdure.workflows.loop import Task
+
+if TYPE_CHECKING:
+    from perdure.workflows.replayer import Replayer
+
+logger = logging.getLogger("perdure")
+
+_SOURCE = "__perdure_source__"
+
+
+class Continuing(BaseException):
+    """Unwinds a body that has called `continue_as_new`."""
+
+
+class _Source(NamedTuple):
+    """Where the failure of a step or a child entered the body."""
+
+    setback: Setback
+    step: str | None
+    attempt: int | None
+
+
+class _Stop(NamedTuple):
+    how: str
+    reason: str | None
+    setback: Setback
+
+
+class _HandlerInvocation(StepInvocation):
+    """A call of `on_failure` or `on_timeout`. Its argument is made anew from the failure, not stored."""
+
+    __slots__ = ("failed", "run", "workflow")
+    failed: ev.RunFailed
+    run: str
+    workflow: str
+
+    def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        failed = self.failed
+        return (run_error(failed.error, self.run, self.workflow, failed.step, failed.attempt),), {}
+
+    def store(self, result: Any) -> Raw:
+        return NULL
+
+
+class Life:
+    def __init__(self, replayer: "Replayer") -> None:
+        self._replayer = replayer
+        self.args = NO_ARGUMENTS
+        self.successor: tuple[str, int, Raw] | None = None
+        self._begun = False
+        self._body: Task | None = None
+        self._stop: _Stop | None = None
+        self._outcome: ev.Event | None = None
+        """How the body ended, unless it is to be continued."""
+        self._stages: Iterator[None] | None = None
+        self._over = False
+
+    def gates(self) -> list[Gate]:
+        workflow = self._replayer.workflow
+        try:
+            return self._gates(*workflow._signature.decode(self.args)) if workflow._limits else []
+        except Invalid:
+            return []  # the body meets the same error, and fails with it
+
+    def _gates(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Gate]:
+        workflow = self._replayer.workflow
+        return gates(workflow._limits, workflow._title, args, kwargs)
+
+    def begin(self) -> bool:
+        if self._begun:
+            return False
+        self._begun = True
+        if not self._over:
+            self._body = self._replayer.loop.create_task(self._run(), context=contextvars.Context())
+        return True
+
+    async def _run(self) -> Raw:
+        workflow = self._replayer.workflow
+        signature = workflow._signature
+        args, kwargs = signature.decode(self.args)
+        if workflow._limits:
+            self._gates(args, kwargs)
+        return signature.result.encode(await workflow._function(*args, **kwargs), signature.result_title)
+
+    def stop(self, how: str, reason: str | None) -> bool:
+        """Cancels the body, and says whether it was still running. Only a timeout interrupts a clean-up."""
+        if self._stop is not None and (how != "timeout" or self._stop.how != "cancel"):
+            return False
+        self._stop = _Stop(how, reason, self._here())
+        if self._body is None:
+            self._outcome, self._over = self._stopped(self._stop), True
+        return self._body is not None and self._body.cancel()
+
+    def continue_as(self, workflow: str, version: int, args: Raw) -> Continuing:
+        self.successor = self.successor or (workflow, version, args)
+        if self._body is not None and asyncio.current_task() is not self._body:
+            self._body.cancel()
+        return Continuing()
+
+    def raised(self, failure: Failure, step: str | None, attempt: int | None) -> Exception:
+        error = rebuild(failure)
+        if isinstance(error, StopIteration):  # no future can carry it
+            error = RuntimeError(f"step {step!r} raised StopIteration")
+        vars(error)[_SOURCE] = _Source(self._here(), step, attempt)
+        return error
+
+    def check(self, entities: int) -> bool:
+        """Follows a drain. Once the body has ended it moves the clean-up on, and asks for another drain."""
+        if self._over or self._body is None or not self._body.done():
+            return False
+        if self._stages is None:
+            self._outcome = self._judge(self._body, Setback(self._replayer.position, entities))
+            self._stages = self._clean_up()
+        if self._stages.gi_suspended and self._replayer.loop.unfinished():  # type: ignore[attr-defined]
+            return False
+        self._over = next(self._stages, True) is True
+        return not self._over
+
+    def abort(self, error: Exception, entities: int) -> None:
+        self._outcome, self._over = self._failed(error, Setback(self._replayer.position, entities)), True
+
+    def ending(self) -> Command | None:
+        if not self._over:
+            return None
+        if self._outcome is not None:
+            return self._outcome
+        if self._stop is not None:  # it came too late for this body, and the next must not miss it
+            return self._stopped(self._stop)
+        assert self.successor is not None
+        replayer = self._replayer
+        return Continue(*self.successor, replayer.calls.next + 1, replayer.unread_signals())
+
+    def _clean_up(self) -> Iterator[None]:
+        """As `asyncio.run` does, then the failure's handler. It is resumed when no task is left."""
+        loop = self._replayer.loop
+        if leftovers := loop.unfinished():
+            for task in leftovers:
+                task.cancel()
+            yield
+        if loop.close_generators():
+            yield
+        if isinstance(self._outcome, ev.RunFailed) and (invocation := self._handler(self._outcome)):
+            loop.create_task(self._handle(invocation), context=contextvars.Context())
+            yield
+
+    def _handler(self, failed: ev.RunFailed) -> StepInvocation | None:
+        replayer = self._replayer
+        workflow = replayer.workflow
+        timed_out = workflow._on_timeout is not None and isinstance(rebuild(failed.error), Timeout)
+        step = workflow._on_timeout if timed_out else workflow._on_failure
+        if step is None:
+            return None
+        invocation = _HandlerInvocation(step, NO_ARGUMENTS, [], workflow._retry, workflow._step_timeout)
+        invocation.failed, invocation.run, invocation.workflow = failed, replayer.run, workflow.name
+        return invocation
+
+    async def _handle(self, invocation: StepInvocation) -> None:
+        replayer = self._replayer
+        try:
+            await replayer.run_step(invocation, handler=True)
+        except Exception as error:
+            if not replayer.replaying:
+                logger.error("the failure handler of run %r failed too: %r", replayer.run, error)
+
+    def _judge(self, body: Task, here: Setback) -> ev.Event | None:
+        error = None if body.cancelled() else body.exception()
+        stop = self._stop
+        if stop is not None and (stop.how != "cancel" or body.cancelled() or self.successor is not None):
+            return self._stopped(stop)
+        if self.successor is not None:
+            return None
+        if body.cancelled():
+            return self._failed(
+                Invalid("CancelledError left the body, though the run was not cancelled"), here
+            )
+        if isinstance(error, Discard):
+            return ev.RunDiscarded(printable(str(error)) or None)
+        return ev.RunCompleted(body.result()) if error is None else self._failed(error, here)
+
+    def _stopped(self, stop: _Stop) -> ev.Event:
+        if stop.how == "discard":
+            return ev.RunDiscarded(stop.reason or None)
+        if stop.how == "timeout":
+            return self._failed(RunTimeout(f"run {self._replayer.run!r} ran past its timeout"), stop.setback)
+        return ev.RunCancelled(stop.reason, stop.setback)
+
+    def _failed(self, error: BaseException, here: Setback) -> ev.RunFailed:
+        source = min(
+            _sources(error, set()), key=lambda each: each.setback.position, default=_Source(here, None, None)
+        )
+        return ev.RunFailed(capture(error), source.setback, source.step, source.attempt)
+
+    def _here(self) -> Setback:
+        return Setback(self._replayer.position, self._replayer.calls.next - 1)
+
+
+def _sources(error: BaseException | None, seen: set[int]) -> Iterator[_Source]:
+    """The recorded failures behind an exception: itself, or its members, or else what led to it."""
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    if _SOURCE in vars(error):
+        yield vars(error)[_SOURCE]
+    elif isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _sources(member, seen)
+    else:
+        yield from _sources(error.__cause__ or error.__context__, seen)

@@ -1,0 +1,78 @@
+"""The payloads of one signal or hook, kept in order until the body asks for them."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from perdure.core import checks
+from perdure.core.errors import Invalid, WaitTimeout
+from perdure.core.events import HookReceived
+from perdure.core.values import Shape
+
+if TYPE_CHECKING:
+    from perdure.workflows.replayer import Replayer
+
+
+class Payloads:
+    __slots__ = ("_first", "_kept", "_title", "_waiters")
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._kept: list[HookReceived] = []
+        self._first = 0
+        self._waiters: dict[asyncio.Future[None], None] = {}
+
+    @property
+    def awaited(self) -> bool:
+        return bool(self._waiters)
+
+    @property
+    def unread(self) -> list[HookReceived]:
+        return self._kept[self._first :]
+
+    def put(self, event: HookReceived) -> None:
+        self._kept.append(event)
+        self._wake_one()
+
+    async def receive(self, shape: Shape, timeout: object, replayer: "Replayer") -> Any:
+        if timeout is None:
+            return await self._next(shape, replayer)
+        seconds = checks.seconds(timeout, "timeout")
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._next(shape, replayer)
+        except TimeoutError:
+            raise WaitTimeout(f"nothing came for {self._title} within {seconds:g} s") from None
+
+    async def _next(self, shape: Shape, replayer: "Replayer") -> Any:
+        while True:
+            while self._first < len(self._kept) and not replayer.loop.unloading:
+                event = self._take()
+                try:
+                    return shape.decode(event.payload, f"a payload for {self._title}")
+                except Invalid as error:
+                    replayer.reject(event, error)
+            # A payload is taken only on waking, so an await that is cancelled consumes nothing.
+            waiter = replayer.loop.create_future()
+            self._waiters[waiter] = None
+            try:
+                await waiter
+            except asyncio.CancelledError:
+                if not waiter.cancelled():
+                    self._wake_one()
+                raise
+            finally:
+                del self._waiters[waiter]
+
+    def _take(self) -> HookReceived:
+        event = self._kept[self._first]
+        self._first += 1
+        if self._first * 2 >= len(self._kept):
+            del self._kept[: self._first]
+            self._first = 0
+        return event
+
+    def _wake_one(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+                return

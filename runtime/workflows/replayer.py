@@ -1,0 +1,261 @@
+"""A workflow as a behaviour: apply one event, drain the body's loop, collect what it asks for."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw
+
+from perdure.actors.behaviour import Command, Divergence, Emit, Invocation, Letter, Origin
+from perdure.actors.creation import child_created
+from perdure.core import checks
+from perdure.core import events as ev
+from perdure.core.codec import digest
+from perdure.core.errors import Invalid
+from perdure.core.events import Event
+from perdure.core.failures import Failure
+from perdure.core.ledger.requests import Gate, Kind
+from perdure.core.values import PLAIN
+from perdure.startable import Startable
+from perdure.steps import Step, StepInvocation
+from perdure.workflows.calls import Calls, ChildConsumer, Consumer, StepConsumer, WaitConsumer
+from perdure.workflows.life import Life
+from perdure.workflows.loop import Call, Handle, Spinning, WorkflowLoop
+from perdure.workflows.payloads import Payloads
+
+if TYPE_CHECKING:
+    from perdure.workflows.definition import Workflow
+
+logger = logging.getLogger("perdure")
+
+_WAKE_SLEEPER = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
+"""The callback by which `asyncio.sleep`'s timers are told from timeouts."""
+
+
+class Replayer:
+    state = None
+    busy = None
+    full = False
+
+    def __init__(self, workflow: "Workflow[..., Any]", origin: Origin) -> None:
+        self.workflow, self.run = workflow, origin.run
+        self.loop = WorkflowLoop(self)  # type: ignore[abstract]
+        self.calls = Calls()
+        self.life = Life(self)
+        self.position = 0
+        """Of the event being applied."""
+        self.attributes: dict[str, str] = {}
+        self._reached = 0
+        """The highest position so far: after a retry, the events that were kept come again, out of order."""
+        self._settled = origin.settled
+        self._patches = {e.name: e.since for _, e in reversed(origin.entries) if type(e) is ev.PatchTaken}
+        self._signals: dict[str, Payloads] = {}
+        self._messages: dict[str, int] = {}
+        self._seed = ("", 0)
+        self._drawn = 0
+        self._rng: random.Random | None = None
+
+    # As a behaviour
+
+    def apply(self, event: Event, position: int) -> bool:
+        self.position = position
+        if position > self._reached:
+            self._reached = position
+        entities = self.calls.next - 1
+        if not self._offer(event):
+            if not self._is_copy(event):
+                raise self.calls.mismatch(event, position)
+            logger.debug(
+                "run %r: skipped the copy of %s at position %d", self.run, ev.type_name(event), position
+            )
+            return False
+        self._advance_clock(event)
+        if self.loop.ready:
+            self._drain(entities)
+        return True
+
+    def _offer(self, event: Event) -> bool:
+        if event.entity:
+            taken = self.calls.offer(event, self)
+            if taken and type(event) is ev.AttrSet:
+                self.attributes = checks.patch_tags(self.attributes, event.changes)
+            return taken
+        match event:
+            case ev.HookReceived(name=str(name)):
+                if self.first_sight(event):
+                    self.signal(name).put(event)
+            case ev.RunCreated() if not self._seed[0]:
+                self._created(event)
+            case ev.RunStarted():
+                return self.life.begin()
+            case ev.StopRequested():
+                self.life.stop(event.how, event.reason)
+            case ev.AttrSet():
+                if event.step in self.calls.open:
+                    self.attributes = checks.patch_tags(self.attributes, event.changes)
+            case ev.RunRetried():
+                self.calls.next = max(self.calls.next, event.first)
+            case ev.PatchTaken():
+                self.calls.outbox.pop(("patch", event.name), None)
+            case _:
+                return False
+        return True
+
+    def _is_copy(self, event: Event) -> bool:
+        return self.calls.is_copy(event) if event.entity else type(event) is ev.RunStarted
+
+    def _advance_clock(self, event: Event) -> None:
+        if event.at > self.loop.clock:
+            self.loop.clock = event.at
+
+    def _created(self, event: ev.RunCreated) -> None:
+        if event.rules > ev.SCHEDULING_RULES:
+            raise Divergence(
+                f"it was begun under version {event.rules} of the scheduling rules, by a later perdure"
+            )
+        self.life.args, self.attributes = event.args, event.attributes
+        self._seed, self.calls.next = (event.secret, event.first), event.first
+
+    def _drain(self, entities: int) -> None:
+        try:
+            self.loop.drain()
+            while self.life.check(entities):
+                self.loop.drain()
+        except Spinning:
+            error = Invalid(f"{self.workflow._title} loops without awaiting a step, a sleep or a message")
+            self.life.abort(error, entities)
+        self.calls.number()
+
+    def commands(self, *, last: bool) -> Sequence[Command]:
+        # Held until the turn's end, so that mail is in the log before a disposal or the ending.
+        if not last:
+            return ()
+        commands = list(self.calls.outbox.values())
+        self.calls.outbox.clear()
+        if (ending := self.life.ending()) is not None:
+            commands.append(ending)
+        return commands
+
+    def gates(self) -> list[Gate]:
+        return self.life.gates()
+
+    def invocation(self, entity: int) -> Invocation:
+        consumer = self.calls.open[entity]
+        assert isinstance(consumer, StepConsumer)
+        return consumer.invocation
+
+    def waiting_on(self) -> list[str]:
+        return [f"signal {name}" for name, payloads in self._signals.items() if payloads.awaited][:10]
+
+    def take(self, kind: Kind, message: str, letter: Letter) -> None:
+        raise TypeError(f"{kind} is for machines, and the store lets no workflow get it")
+
+    def snapshot(self) -> None:
+        return None
+
+    def close(self) -> None:
+        self.loop.unload()
+
+    # For the body
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the body has been here before."""
+        return self._reached <= self._settled or self.loop.unloading
+
+    def call_step(self, step: Step[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call[Any]:
+        workflow = self.workflow
+        data = step._signature.encode(args, kwargs)
+        invocation = StepInvocation(
+            step, data, step._gates(args, kwargs), workflow._retry, workflow._step_timeout
+        )
+        return Call(self.run_step(invocation), step.name, self.loop.number())
+
+    async def run_step(self, invocation: StepInvocation, *, handler: bool = False) -> Any:
+        command = ev.StepCreated(invocation.step.name, invocation.args, bool(invocation.gates), handler)
+        consumer = StepConsumer(command, future := self.loop.create_future())
+        consumer.invocation = invocation
+        self.calls.add(consumer)
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self.calls.abandon(consumer)
+            raise
+
+    def call_child(
+        self, definition: Startable, args: Sequence[Any], kwargs: Mapping[str, Any], *, detached: bool
+    ) -> Call[Any]:
+        command = child_created(definition, definition._encode(args, kwargs), detached=detached)
+        return Call(self._run_child(definition, command), definition.name, self.loop.number())
+
+    async def _run_child(self, definition: Startable, command: ev.ChildCreated) -> Any:
+        consumer = ChildConsumer(command, future := self.loop.create_future())
+        consumer.definition = definition
+        self.calls.add(consumer)
+        try:
+            result = await future
+        except asyncio.CancelledError:
+            self.calls.abandon(consumer)
+            raise
+        return PLAIN.decode(result, "an id") if command.detached else definition._result(result)
+
+    def start_timer(self, when: float, handle: Handle) -> None:
+        if when - self.loop.clock <= checks.MAX_SECONDS:  # a longer one, such as sleep(math.inf), never fires
+            consumer = WaitConsumer(
+                ev.WaitCreated(max(when, self.loop.clock), handle.callback is _WAKE_SLEEPER)
+            )
+            consumer.handle, handle.on_cancel = handle, lambda: self.calls.abandon(consumer)
+            self.calls.add(consumer)
+
+    def signal(self, name: str) -> Payloads:
+        if name not in self._signals:
+            self._signals[name] = Payloads(f"signal {name!r}")
+        return self._signals[name]
+
+    def unread_signals(self) -> list[ev.HookReceived]:
+        unread = [event for payloads in self._signals.values() for event in payloads.unread]
+        return sorted(unread, key=lambda event: self._messages[event.message])
+
+    def first_sight(self, event: ev.HookReceived) -> bool:
+        """Two writers can each turn one message into an event."""
+        return self._messages.setdefault(event.message, self.position) == self.position
+
+    def reject(self, event: ev.HookReceived, error: Invalid) -> None:
+        self.calls.add(Consumer(ev.PayloadRejected(event.message, checks.printable(str(error)))))
+        if not self.replaying:
+            logger.warning("run %r passed over a payload, which stays in its log: %s", self.run, error)
+
+    def set_attributes(self, mapping: object) -> None:
+        changes = checks.attribute_changes(self.attributes, mapping)
+        self.attributes = checks.patch_tags(self.attributes, changes)
+        self.calls.add(Consumer(ev.AttrSet(changes)))
+
+    def emit(self, stream: str, value: Raw) -> None:
+        if not self.replaying:
+            self.calls.outbox["chunk", len(self.calls.outbox), self._reached] = Emit(
+                stream, value, self._reached
+            )
+
+    def patched(self, name: str) -> bool:
+        if name not in self._patches and not self.replaying:
+            self._patches[name] = self._reached
+            self.calls.outbox["patch", name] = ev.PatchTaken(name, self._reached)
+        return self._patches.get(name, self._reached + 1) <= self._reached
+
+    def draw(self, purpose: str) -> str:
+        """128 bits that are the same on every replay, and reveal nothing of other draws."""
+        self._drawn += 1
+        return digest(*self._seed, purpose, self._drawn)
+
+    def rng(self) -> random.Random:
+        if self._rng is None:
+            self._rng = random.Random(int(digest(*self._seed, "rng"), 16))
+        return self._rng
+
+    def raised(self, failure: Failure, step: str | None, attempt: int | None) -> Exception:
+        return self.life.raised(failure, step, attempt)
+
+    def discard(self, reason: str) -> bool:
+        return self.life.stop("discard", reason)
