@@ -111,6 +111,7 @@ class Attempt:
             raise
         except BaseException as strange:
             error = StepError(f"step {self.name!r} raised {strange!r}, which is not an Exception")
+        self._task = None  # its context refers back to this attempt
         self._finish(result, error)
 
     def _finish(self, result: Raw | None, error: Exception | None) -> None:

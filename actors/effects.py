@@ -1,7 +1,7 @@
 """What a run has open: steps, waits, hooks and children. It is a fold of the log, for both behaviours."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
@@ -48,32 +48,32 @@ class Open(msgspec.Struct, omit_defaults=True):
 class Timers:
     """At most one deadline for each entity."""
 
-    __slots__ = ("_due", "_heap")
+    __slots__ = ("_heap", "due")
 
     def __init__(self) -> None:
-        self._due: dict[int, float] = {}
+        self.due: dict[int, float] = {}
         self._heap: list[tuple[float, int]] = []
 
     def set(self, entity: int, due: float) -> None:
-        self._due[entity] = due
+        self.due[entity] = due
         heapq.heappush(self._heap, (due, entity))
-        if len(self._heap) > 2 * len(self._due) + 64:
-            self._heap = sorted((due, entity) for entity, due in self._due.items())
+        if len(self._heap) > 2 * len(self.due) + 64:
+            self._heap = sorted((due, entity) for entity, due in self.due.items())
 
     def clear(self, entity: int) -> None:
-        self._due.pop(entity, None)
+        self.due.pop(entity, None)
 
     def earliest(self) -> float | None:
         heap = self._heap
-        while heap and self._due.get(heap[0][1]) != heap[0][0]:
+        while heap and self.due.get(heap[0][1]) != heap[0][0]:
             heapq.heappop(heap)
         return heap[0][0] if heap else None
 
     def pop_due(self, until: float) -> int | None:
-        if not self._due or (due := self.earliest()) is None or due > until:
+        if (due := self.earliest()) is None or due > until:
             return None
         entity = heapq.heappop(self._heap)[1]
-        del self._due[entity]
+        del self.due[entity]
         return entity
 
 
@@ -93,7 +93,7 @@ class Effects:
         if fold is not None:
             fold(self, event)
 
-    def waiting_on(self, blocked: "set[int]") -> list[str]:
+    def waiting_on(self, blocked: Container[int]) -> list[str]:
         """For people. `blocked` holds the entities that stand in line for a permit."""
         now_open, lines = self.open, []
         if not now_open.started:

@@ -29,7 +29,8 @@ def play(turn: Turn, inbox: Sequence[MailRow]) -> None:
         _read(turn, mail)
     if actor.mailbox.messages:
         _empty_mailbox(turn)
-    _fire(turn, turn.now)
+    if effects.timers.due:
+        _fire(turn, turn.now)
     # Without the fence the behaviour has not seen this turn's events, so it reacts in the next.
     if turn.ending is None and (turn.fenced or not turn.events):
         turn.obey(turn.behaviour.commands(last=True))
@@ -78,7 +79,7 @@ def _end_wait(turn: Turn, entity: int) -> None:
 
 def _unblock(turn: Turn, entity: int) -> None:
     """A backoff or a delay has run out, or it is time to ask for a permit again."""
-    turn.actor.steps.blocked.discard(entity)
+    turn.actor.steps.blocked.pop(entity, None)
     step = turn.effects.open.steps.get(entity)
     if entity == START and not turn.effects.open.started:
         _begin(turn, now=True)
@@ -95,13 +96,15 @@ def _stop(turn: Turn, event: ev.StopRequested) -> None:
 
 def _empty_mailbox(turn: Turn) -> None:
     actor = turn.actor
+    timers = turn.effects.timers.due
     held: list[Message] = []
     for message in actor.mailbox.take_all():
         if turn.weight > MAX_WEIGHT:
             held.append(message)
             actor.poke()
             continue
-        _fire(turn, min(message.at, turn.now))
+        if timers:
+            _fire(turn, min(message.at, turn.now))
         if isinstance(message, Attempt):
             actor.steps.conclude(turn, message)
         elif isinstance(message, Report):
@@ -110,7 +113,8 @@ def _empty_mailbox(turn: Turn) -> None:
             held.append(message)
         else:
             _open(turn, message)
-    actor.mailbox.put_back(held)
+    if held:
+        actor.mailbox.put_back(held)
 
 
 def _note(turn: Turn, report: Report) -> None:

@@ -56,22 +56,18 @@ class Mailbox:
     __slots__ = ("_waiting", "messages")
 
     def __init__(self) -> None:
-        self.messages: deque[Message] | tuple[()] = ()
-        """Empty deques are large, and most mailboxes are empty."""
-        self._waiting: list[asyncio.Future[None]] = []
+        self.messages: list[Message] = []
+        self._waiting: deque[asyncio.Future[None]] | None = None
 
     def put(self, message: Message) -> None:
-        if not isinstance(self.messages, deque):
-            self.messages = deque()
         self.messages.append(message)
 
     def put_back(self, messages: list[Message]) -> None:
         """Puts them in front."""
-        if messages:
-            self.messages = deque([*messages, *self.messages])
+        self.messages[:0] = messages
 
-    def take_all(self) -> "deque[Message] | tuple[()]":
-        messages, self.messages = self.messages, ()
+    def take_all(self) -> list[Message]:
+        messages, self.messages = self.messages, []
         return messages
 
     @property
@@ -80,15 +76,15 @@ class Mailbox:
 
     async def room(self) -> None:
         future = asyncio.get_running_loop().create_future()
+        self._waiting = self._waiting or deque()
         self._waiting.append(future)
         await future
 
     def admit(self, *, everyone: bool = False) -> None:
         """Lets in as many waiting callers as there is room for."""
-        room = len(self._waiting) if everyone else max(0, CAPACITY - len(self.messages))
-        while self._waiting and room:
-            admitted, self._waiting = self._waiting[:room], self._waiting[room:]
-            for future in admitted:
-                if not future.done():
-                    future.set_result(None)
-                    room -= 1
+        room = CAPACITY - len(self.messages)
+        while self._waiting and (everyone or room > 0):
+            future = self._waiting.popleft()
+            if not future.done():
+                future.set_result(None)
+                room -= 1

@@ -64,10 +64,10 @@ class Replica:
         self.head = row.head
         """The position of the last event applied, once the replay has ended."""
         self.at = events[-1].at if events else 0.0
-        self.retried = any(type(event) is RunRetried for at, event in entries if at > row.settled)
+        self.retried = RunRetried in map(type, events[len(events) - (row.head - row.settled) :])
         self.effects = Effects(snapshot.effects if snapshot else None)
         self.document = Document()
-        for version, value in documents(stored.data, codec):
+        for version, value in documents(stored.data, codec) if stored.data else ():
             if not version.aside:
                 weight = 0 if version.base == version.number else self.document.weight + len(version.value)
                 self.document = Document(value, version.version, weight)

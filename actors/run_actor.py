@@ -4,13 +4,11 @@ It takes its whole mailbox in a turn, appends the result, and starts no effect a
 until that has committed. It has no task: the directory calls its turns, and the storage actor its replies.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING
-
-from msgspec import Raw
-from msgspec.structs import replace
 
 from perdure.actors import intake
 from perdure.actors.attempt import Attempt
@@ -19,6 +17,7 @@ from perdure.actors.host import Timer
 from perdure.actors.mailbox import Envelope, Mailbox, Message, Report
 from perdure.actors.replica import Replica, events_of
 from perdure.actors.steps import Steps
+from perdure.actors.tail import Tail
 from perdure.actors.turn import Turn
 from perdure.core import checks, history
 from perdure.core import events as ev
@@ -27,9 +26,7 @@ from perdure.core.errors import CorruptedLog, Unavailable
 from perdure.core.failures import capture
 from perdure.core.ledger import requests as q
 from perdure.core.ledger.queries import Stored
-from perdure.core.ledger.records import Boxed, MailRow, RunRow, Summary
-from perdure.core.status import Status
-from perdure.core.values import NULL
+from perdure.core.ledger.records import MailRow, RunRow
 
 if TYPE_CHECKING:
     from perdure.actors.node import Node
@@ -50,6 +47,13 @@ class Phase(Enum):
 
 
 class RunActor:
+    __slots__ = (
+        "_divergences", "_in_flight", "_inbox", "_inbox_read", "_knocked", "_poked", "_published", "_replica",
+        "_setbacks", "_stored", "_timer", "_unsure", "attributes", "awaiting", "definition", "direct",
+        "epoch", "id", "labels", "machine", "mailbox", "node", "parent", "phase", "secret", "seq", "steps",
+        "tail",
+    )  # fmt: skip
+
     def __init__(self, node: "Node", row: RunRow, definition: Definition) -> None:
         self.node, self.definition = node, definition
         self.id, self.seq, self.epoch, self.machine = row.id, row.seq, row.epoch, row.machine
@@ -57,20 +61,17 @@ class RunActor:
         self.secret = ""
         self.phase = Phase.LOADING
         self.mailbox = Mailbox()
-        self.steps = Steps(self)
+        self.steps = Steps(node)
         self.awaiting: dict[str, Envelope] = {}
         """Callers on this node whose answer is still to come."""
         self.direct = node.fenced
         """Whether this node's callers may skip the inbox. Not once they have collided with mail in it."""
-        self.head = row.head
-        self._turn, self._lap, self._taken, self._settled = row.turn, row.lap, row.taken, row.settled
+        self.tail = Tail(node, row)
         self._replica: Replica | None = None
         self._stored: Stored | None = None
         """A load whose replay, or whose first turn, is still to come."""
         self._inbox_read = False
         self._inbox: Sequence[MailRow] = ()
-        self._shown: tuple[object, ...] | None = None
-        """What the stored row says of the run, if that is known."""
         self._poked = self._knocked = self._unsure = self._in_flight = False
         self._timer: tuple[float, Timer] | None = None
         self._setbacks = self._divergences = 0
@@ -129,13 +130,12 @@ class RunActor:
         """Whether the run is ready for its first turn."""
         row = stored.row
         if self._replica is None:
-            if self._unsure and row.turn > self._turn:
+            if self._unsure and row.turn > self.tail.turn:
                 # The append whose reply was lost did land, so its chunks must not be written again.
                 self.mailbox.put_back(
                     [m for m in self.mailbox.take_all() if not (isinstance(m, Report) and m.sent)]
                 )
-            self.head, self._turn, self._lap, self._taken = row.head, row.turn, row.lap, row.taken
-            self.attributes, self._settled, self._unsure = row.attributes, row.settled, False
+            self.tail, self.attributes, self._unsure = Tail(self.node, row), row.attributes, False
             if row.ending:
                 self._found_ended(stored)
                 return False
@@ -149,8 +149,8 @@ class RunActor:
             return False
         created = self._replica.effects.open.created
         assert created is not None
-        self.secret, self._inbox, self._shown, self._divergences = created.secret, stored.mail, None, 0
-        self._replica.document.taken.update(self._published)
+        self.secret, self._inbox, self._divergences = created.secret, stored.mail, 0
+        self._replica.document.taken = self._published
         return True
 
     def _found_ended(self, stored: Stored) -> None:
@@ -176,10 +176,6 @@ class RunActor:
 
     def _finish(self, row: RunRow, ending: ev.Event, *, written: bool) -> None:
         """Ends the run with no turn of its behaviour."""
-        entries = [] if written else [(1, self.node.codec.pack([ending]))]
-        request = self._append(entries, [], Status.BUSY, None, row.settled)
-        request.snapshot, request.state = row.snapshot, row.state
-        self._mark_ending(request, ending)
 
         def committed(outcome: q.Appended | q.Refused | Exception) -> None:
             if isinstance(outcome, q.Appended) and not outcome.behind:
@@ -188,7 +184,7 @@ class RunActor:
                 self._reload(patiently=True)
 
         self.phase = Phase.COMMITTING
-        self.node.storage.submit(request, committed)
+        self.node.storage.submit(self.tail.ending(row, ending, written=written), committed)
 
     def _reload(self, *, patiently: bool = False) -> None:
         self._forget()
@@ -218,12 +214,12 @@ class RunActor:
             return
         if isinstance(stored, Exception):
             self._reload(patiently=True)
-        elif stored is None or not self._owns(stored.row) or stored.row.turn != self._turn:
+        elif stored is None or not self._owns(stored.row) or stored.row.turn != self.tail.turn:
             self._reload()
         else:
             self._inbox = stored.mail
             if stored.row.knocked:
-                self._shown = None  # only an append clears the knock
+                self.tail.shown = None  # only an append clears the knock
             self._inbox_read = True
             self._resume()
 
@@ -255,85 +251,18 @@ class RunActor:
             raise
         self.steps.give_back()
         self.mailbox.admit()
-        request = self._request(turn, inbox[-1].number if inbox else self._taken)
+        request = self.tail.request(turn, inbox[-1].number if inbox else self.tail.taken)
         if request is None:
             self._rest(replica)
         else:
             self._in_flight = True
-            self.node.storage.submit(request, lambda outcome: self._committed(turn, request, outcome))
+            self.node.storage.submit(request, functools.partial(self._committed, turn, request))
 
     def _first_turn(self, turn: Turn, row: RunRow) -> None:
         self.steps.resume(turn, row.orphaned)
         if turn.replica.retried:  # what the children said while the run was failed has been dropped
             for child in turn.effects.open.children.values():
                 turn.start_child(child)
-
-    def _append(
-        self,
-        entries: list[tuple[int, Raw]],
-        marks: list[int],
-        status: Status,
-        wake_at: float | None,
-        settled: int,
-    ) -> q.Append:
-        fence = self.id, self.seq, self.node.id, self.epoch, self.head, self._turn, self._lap
-        return q.Append(*fence, entries, marks, status, wake_at, settled, self._taken)
-
-    def _request(self, turn: Turn, taken: int) -> q.Append | None:
-        """The turn as an append, unless it has changed nothing."""
-        replica, behaviour, codec = turn.replica, turn.behaviour, self.node.codec
-        if changes := replica.document.changes:
-            replica.document.changes = []
-            turn.extras.data = [replace(change, value=codec.pack(Boxed(change.value))) for change in changes]
-        extras = turn.written
-        restarts = extras is not None and extras.restart is not None
-        active = restarts or self._active(turn)
-        if not turn.effects.open.started:
-            status = Status.PENDING
-        else:
-            status = Status.BUSY if (active if behaviour.busy is None else behaviour.busy) else Status.WAITING
-        wake_at = q.NOW if active else turn.effects.timers.earliest()
-        waiting_on = (
-            [] if turn.ending else behaviour.waiting_on() + turn.effects.waiting_on(self.steps.blocked)
-        )
-        shown = status, wake_at, waiting_on
-        if shown == self._shown and taken == self._taken and not (turn.events or turn.inputs or extras):
-            return None
-        self._shown = shown
-        settled = (
-            0 if restarts else replica.head + (turn.ending is not None) if turn.reacted else self._settled
-        )
-        request = self._append(turn.entries(), turn.marks, status, wake_at, settled)
-        request.taken, request.ordered, request.extras = taken, turn.ordered, extras
-        if self.machine:
-            request.state, request.snapshot = behaviour.state, replica.snapshot(codec)
-        if turn.ending is not None:
-            self._mark_ending(request, turn.ending)
-        elif waiting_on:
-            request.summary = codec.pack(Summary(waiting_on))
-        return request
-
-    def _active(self, turn: Turn) -> bool:
-        """Whether work would be lost with this process: an attempt, or a reaction not yet committed."""
-        cancelled = set(turn.cancelled)
-        live = any(entity not in cancelled for entity in self.steps.attempts)
-        return bool(
-            live
-            or turn.prepared
-            or turn.effects.ready
-            or turn.claimed
-            or turn.asked
-            or (turn.events and not turn.fenced)
-        )
-
-    def _mark_ending(self, request: q.Append, ending: ev.Event) -> None:
-        failed = ending if isinstance(ending, ev.RunFailed) else None
-        position = self.head + sum(count for count, _ in request.entries)
-        request.status = ev.ENDINGS[type(ending)]
-        request.finish = q.Finish(
-            position, failed is not None and failed.setback is None, self.node.observer is not None
-        )
-        request.summary = self.node.codec.pack(Summary(error=str(failed.error))) if failed else NULL
 
     # After a commit
 
@@ -342,13 +271,8 @@ class RunActor:
         if not isinstance(outcome, q.Appended) or outcome.behind:
             self._refused(turn, outcome)
             return
-        self.head += len(turn.events)
-        self._turn, self._taken, self._settled, self._setbacks = (
-            self._turn + 1,
-            request.taken,
-            request.settled,
-            0,
-        )
+        self.tail.advance(request, len(turn.events))
+        self._setbacks = 0
         for message in turn.inputs:
             if isinstance(message, Envelope):
                 message.accepted = True
@@ -376,9 +300,9 @@ class RunActor:
             return
         decided = [pair[not won] for pair, won in zip(turn.claimed, outcome.claims, strict=True)]
         decided += [turn.asked.pop(entity) for entity in outcome.granted]
-        self.head += len(decided)
+        self.tail.head += len(decided)
         for entity in turn.asked:
-            self.steps.blocked.add(entity)
+            self.steps.blocked[entity] = None
             if entity in outcome.ask_again:
                 turn.effects.timers.set(entity, outcome.ask_again[entity])
         try:
@@ -398,9 +322,9 @@ class RunActor:
                 attempt.abort()
             else:
                 self.steps.launch(attempt)
-        if self.head >= checks.WARN_EVENTS > self.head - len(turn.events) and not self.machine:
+        if self.tail.head >= checks.WARN_EVENTS > self.tail.head - len(turn.events) and not self.machine:
             logger.warning(
-                "run %r has %d events; use continue_as_new to keep its replay short", self.id, self.head
+                "run %r has %d events; use continue_as_new to keep its replay short", self.id, self.tail.head
             )
         self._rest(turn.replica)
 
@@ -472,7 +396,7 @@ class RunActor:
 
     def _continued(self, restart: q.Restart) -> None:
         definition = self.node.definitions.get((restart.workflow, restart.version))
-        self.steps.abort_all()
+        self.steps.abort_all(self)
         if definition is None:
             self.release()
         else:
@@ -500,7 +424,7 @@ class RunActor:
         if self.phase is Phase.GONE:
             return
         self.phase = Phase.GONE
-        self.steps.abort_all()
+        self.steps.abort_all(self)
         self._forget()
         self._send_callers_to_the_store()
         self.node.directory.left(self)

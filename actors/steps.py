@@ -11,6 +11,7 @@ from perdure.core.errors import Abandoned, Discard
 from perdure.core.failures import capture
 
 if TYPE_CHECKING:
+    from perdure.actors.node import Node
     from perdure.actors.run_actor import RunActor
     from perdure.actors.turn import Turn
 
@@ -66,13 +67,13 @@ class Slots:
 class Steps:
     """Attempts outlive a reload of the run, so a refused append runs no step again."""
 
-    __slots__ = ("_actor", "attempts", "blocked", "granted")
+    __slots__ = ("_node", "attempts", "blocked", "granted")
 
-    def __init__(self, actor: "RunActor") -> None:
-        self._actor = actor
+    def __init__(self, node: "Node") -> None:
+        self._node = node
         self.attempts: dict[int, Attempt] = {}
         """Those launched whose outcome is not recorded."""
-        self.blocked: set[int] = set()
+        self.blocked: dict[int, None] = {}
         """The entities that stand in line for a permit."""
         self.granted = 0
         """Slots handed to this run while it waited."""
@@ -102,7 +103,7 @@ class Steps:
 
     def start(self, turn: "Turn") -> None:
         """Prepares an attempt for each ready step that gets a slot. They launch after the commit."""
-        actor, effects = self._actor, turn.effects
+        actor, effects = turn.actor, turn.effects
         slots, starting = actor.node.slots, []
         for entity in effects.ready:
             step = effects.open.steps[entity]
@@ -127,7 +128,7 @@ class Steps:
         """Returns the slots that were handed over and are not needed."""
         while self.granted:
             self.granted -= 1
-            self._actor.node.slots.release()
+            self._node.slots.release()
 
     def launch(self, attempt: Attempt) -> None:
         self.attempts[attempt.entity] = attempt
@@ -152,8 +153,8 @@ class Steps:
         if (attempt := self.attempts.pop(entity, None)) is not None:
             attempt.abort()
 
-    def abort_all(self) -> None:
-        self._actor.node.slots.forget(self._actor)
+    def abort_all(self, actor: "RunActor") -> None:
+        self._node.slots.forget(actor)
         for entity in list(self.attempts):
             self.abort(entity)
         self.give_back()
@@ -169,7 +170,7 @@ class Steps:
                 "the `never` predicate of step %r raised; the error counts as one to retry", step.name
             )
             final = False
-        roll = self._actor.node.host.random.random()
+        roll = self._node.host.random.random()
         elapsed = turn.now - step.since
         delay = (
             None
@@ -183,7 +184,7 @@ class Steps:
             "attempt %d of step %r in run %r failed with %r; %s",
             step.attempt,
             step.name,
-            self._actor.id,
+            turn.actor.id,
             str(failure),
             outlook,
         )

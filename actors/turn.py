@@ -29,6 +29,12 @@ MAX_WEIGHT = 32 * 1024 * 1024
 class Turn:
     """Under the fence an event is applied as it is recorded; without it, only once it has committed."""
 
+    __slots__ = (
+        "actor", "asked", "behaviour", "cancelled", "claimed", "codec", "effects", "ending", "events",
+        "fenced", "inputs", "marks", "now", "ordered", "prepared", "reacted", "replica", "replies", "weight",
+        "written",
+    )  # fmt: skip
+
     def __init__(self, actor: "RunActor", replica: Replica, now: float) -> None:
         self.actor, self.replica, self.now = actor, replica, now
         self.behaviour, self.effects = replica.behaviour, replica.effects
@@ -89,7 +95,7 @@ class Turn:
 
     def fail(self, error: Exception) -> None:
         """Ends the run without asking its behaviour."""
-        position = self.actor.head + len(self.events) + 1
+        position = self.actor.tail.head + len(self.events) + 1
         self.end(ev.RunFailed(capture(error), ev.Setback(position, 0)))
 
     def end(self, ending: Event) -> None:
@@ -114,8 +120,7 @@ class Turn:
         request.parent, request.entity, request.detached = actor.id, child.entity, child.detached
         self.extras.starts.append(request)
 
-    def entries(self, events: list[Event] | None = None) -> list[tuple[int, Raw]]:
-        events = self.events if events is None else events
+    def entries(self, events: list[Event]) -> list[tuple[int, Raw]]:
         if not events:
             return []
         blob = self.codec.pack(events)
@@ -125,7 +130,7 @@ class Turn:
 
     def has_room(self) -> bool:
         """Fails a workflow whose log has room for nothing but its ending."""
-        length = self.actor.head + len(self.events) + len(self.claimed) + len(self.asked)
+        length = self.actor.tail.head + len(self.events) + len(self.claimed) + len(self.asked)
         if length < checks.MAX_EVENTS - 1 or self.actor.machine:
             return True
         if self.ending is None:
@@ -198,7 +203,7 @@ class Turn:
     def _return_permits(self, event: Event) -> None:
         if self.effects.open.steps[event.entity].gated:
             self.extras.returned.append(event.entity)
-            self.actor.steps.blocked.discard(event.entity)
+            self.actor.steps.blocked.pop(event.entity, None)
 
     def _step_cancelled(self, event: Event) -> None:
         # Without the fence, a step that is made and cancelled in one turn is not open yet.

@@ -89,11 +89,13 @@ class Document:
     So the store grows with the deltas, and loading reads at most about twice the document.
     """
 
+    __slots__ = ("_json", "changes", "taken", "value", "version", "weight")
+
     def __init__(self, value: Json | None = None, version: Version | None = None, weight: int = 0) -> None:
         self.value: Json = value or {}
         self.version = version
         self.changes: list[Change] = []
-        self.taken: set[Version] = set()
+        self.taken: tuple[Version, ...] = ()
         """Versions that the store has refused to publish again."""
         self.weight = weight
         self._json: bytes | None = None
@@ -134,6 +136,6 @@ class Document:
 
     def publish(self, version: Version, value: Raw) -> None:
         self.changes.append(Change(value, whole=True, version=version))
-        self.taken.add(version)
+        self.taken += (version,)
         if self.version is None or version > self.version:
             self.value, self._json, self.version, self.weight = OBJECT.decode(value), None, version, 0

@@ -61,6 +61,7 @@ class Shape:
 
     def __init__(self, annotation: Any) -> None:
         self._members: dict[str, Shape] = {}
+        self._atom = annotation if annotation in (int, str, bool, type(None)) else None
         try:
             self._decode = msgspec.json.Decoder(annotation, dec_hook=_decode_other).decode
             # Where no part is untyped, a tuple may stand for a list: the annotation said what comes back.
@@ -77,6 +78,8 @@ class Shape:
 
     def encode(self, value: Any, where: str) -> Raw:
         data = _to_json(value, where)
+        if type(value) is self._atom:
+            return Raw(data)
         member = self._members and type(value).__name__ in self._members and data.startswith(b"{")
         if member and type(self.decode(data, where)) is not type(value):
             data = _to_json({**msgspec.json.decode(data), _TAG: type(value).__name__}, where)

@@ -145,13 +145,16 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
             self.create_task(_close(generator), context=contextvars.Context())
         return bool(suspended)
 
-    def unload(self) -> None:
-        """Unwinds every task. What their `finally` blocks await never completes, and is cancelled in turn."""
+    def unload(self) -> bool:
+        """Unwinds every task. What their `finally` blocks await never completes, and is cancelled in turn.
+
+        Says whether that ended them all.
+        """
         self.unloading = True
         for _ in range(_UNLOAD_TRIES):
             tasks = self.unfinished()
             if not tasks and not self.close_generators():
-                return
+                return True
             for task in tasks:
                 task.cancel()
             try:
@@ -163,6 +166,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         import ctypes
 
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        return False
 
     def _keep_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
         self._generators.append(generator)

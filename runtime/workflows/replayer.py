@@ -147,6 +147,8 @@ class Replayer:
         return consumer.invocation
 
     def waiting_on(self) -> list[str]:
+        if not self._signals:
+            return []
         return [f"signal {name}" for name, payloads in self._signals.items() if payloads.awaited][:10]
 
     def take(self, kind: Kind, message: str, letter: Letter) -> None:
@@ -156,7 +158,8 @@ class Replayer:
         return None
 
     def close(self) -> None:
-        self.loop.unload()
+        if self.loop.unload():
+            del self.life, self.calls, self.loop.replayer  # no cycle is left for the collector to find
 
     # For the body
 
