@@ -5,6 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from perdure.actors import collector
 from perdure.actors.behaviour import Behaviour
 from perdure.actors.run_actor import RunActor
 from perdure.core.ledger.queries import Stored
@@ -88,22 +89,26 @@ class Directory:
         return float(min(0.1 * 2 ** min(count, 10), 60))
 
     def _run(self) -> None:
-        host = self._node.host
+        count = min(len(self._work), _TURNS_AT_ONCE)
         try:
-            for _ in range(min(len(self._work), _TURNS_AT_ONCE)):
-                actor, work = self._work.popleft()
-                host.turning = None if actor is None else (actor.id, actor.definition.name)
-                try:
-                    work()
-                except BaseException as error:
-                    if actor is None:
-                        raise
-                    if not isinstance(error, Exception):  # Ctrl-C is never an outcome
-                        actor.release(0.0)
-                        raise
-                    actor.crash(error)
+            with collector.put_off(count):
+                for _ in range(count):
+                    self._supervise(*self._work.popleft())
         finally:
-            host.turning = None
+            self._node.host.turning = None
             self._scheduled = bool(self._work)
             if self._scheduled:
                 self._node.loop.call_soon(self._run, context=self._context)
+
+    def _supervise(self, actor: RunActor | None, work: Callable[[], None]) -> None:
+        if actor is None:
+            work()
+            return
+        self._node.host.turning = actor.id, actor.definition.name
+        try:
+            work()
+        except Exception as error:
+            actor.crash(error)
+        except BaseException:  # Ctrl-C is never an outcome
+            actor.release(0.0)
+            raise

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+from perdure.actors import collector
 from perdure.actors.tasks import Tasks
 from perdure.core.errors import Unavailable
 from perdure.core.ledger.queries import Load, Query, Stored
@@ -76,9 +77,11 @@ class StorageActor:
         while self._queue:
             self._batch, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
             outcomes, notices = await self._commit([request for request, _ in self._batch])
-            batch, self._batch = self._batch, []
-            for (_, reply), outcome in zip(batch, outcomes, strict=False):
-                reply(outcome)
+            with collector.put_off(len(outcomes)):
+                outcomes.reverse()
+                self._batch.reverse()
+                while self._batch:  # each turn's memory is freed as its reply is given
+                    self._batch.pop()[1](outcomes.pop())
             for each in notices:
                 self._notify(each)
         self._writer = None

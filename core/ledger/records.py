@@ -19,7 +19,7 @@ class DataHead(Struct):
     ordinal: int
 
 
-class RunRow(Struct, omit_defaults=True):
+class RunRow(Struct, omit_defaults=True, gc=False):
     seq: int
     """The run's key in every other table. It grows with each new run."""
     id: str
@@ -36,7 +36,7 @@ class RunRow(Struct, omit_defaults=True):
     attributes: dict[str, str] = {}
     priority: int = 0
     parent: str | None = None
-    watchers: list[tuple[str, int]] = []
+    watchers: tuple[tuple[str, int], ...] = ()
     """The runs that await this one, each with its entity for it."""
     fingerprint: str | None = None
     """Of the workflow and arguments that an explicit id was first started with."""
@@ -82,7 +82,7 @@ class Summary(Struct, omit_defaults=True):
     error: str | None = None
 
 
-class LogRow(Struct):
+class LogRow(Struct, gc=False):
     """The events of one turn. `position` is that of the last."""
 
     run: int

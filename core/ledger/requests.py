@@ -134,7 +134,7 @@ class Chunk(Struct):
     """For a body's chunk, the position of the event that it reacted to."""
 
 
-class Finish(Struct):
+class Finish(Struct, gc=False):
     position: int
     keep: bool = False
     """Keeps the key, the tokens and the inbox."""
@@ -165,7 +165,7 @@ class Extras(Struct):
     restart: Restart | None = None
 
 
-class Appended(Struct):
+class Appended(Struct, gc=False):
     knocked: bool = False
     behind: bool = False
     """Only without the fence: the events were added, but after others that the writer has not seen."""

@@ -1,5 +1,7 @@
 """Starting a run: its id, its key, and its tie to a parent."""
 
+from collections.abc import Sequence
+
 from perdure.core.data import Change
 from perdure.core.errors import Duplicate, Error
 from perdure.core.ledger import mail, versions
@@ -51,13 +53,13 @@ async def start_child(tx: Transaction, parent: RunRow, request: Create) -> None:
     if request.detached:
         return
     if (parent.id, request.entity) not in child.watchers:
-        child.watchers.append((parent.id, request.entity))
+        child.watchers += ((parent.id, request.entity),)
         tx.runs.put(child)
     if child.status.finished:
         await tell_watchers(tx, child, [(parent.id, request.entity)])
 
 
-async def tell_watchers(tx: Transaction, child: RunRow, watchers: list[tuple[str, int]]) -> None:
+async def tell_watchers(tx: Transaction, child: RunRow, watchers: Sequence[tuple[str, int]]) -> None:
     """Mails each a copy of the log row that holds the child's ending."""
     unwritten = [row for row in reversed(tx.inserts[t.LOG]) if row.run == child.seq] if tx.fence else []
     if unwritten and unwritten[0].position == child.ending:

@@ -3,6 +3,7 @@
 A row is one JSON document, beside the columns that find it. The columns are derived from the row.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
@@ -25,6 +26,10 @@ class Table(Generic[R]):
         self.columns = self.key + tuple(others.split())
         self.values = values
         """A row's columns, in order."""
+        key_of = operator.attrgetter(*self.key)
+        self.key_of: Callable[[R], tuple[Any, ...]] = (
+            key_of if len(self.key) > 1 else lambda row: (key_of(row),)
+        )
         self.decode: Callable[[bytes | str], list[R]] = msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
         """Reads a JSON array of documents."""
 
@@ -36,7 +41,7 @@ def _run_columns(row: r.RunRow) -> tuple[Any, ...]:
         row.id,
         row.workflow,
         r.definition_name(row.workflow, row.version),
-        row.status.value,
+        row.status._value_,
         row.state,
         row.created_at,
         row.finished_at,

@@ -4,6 +4,7 @@ sqlite3 lets go of the GIL for every row that it steps over, and may wait long t
 read returns one row, of concatenated documents, and a write passes many rows to one statement.
 """
 
+import bisect
 import functools
 import sqlite3
 import time
@@ -15,8 +16,8 @@ import msgspec
 from perdure.core.ledger.records import RunRow
 from perdure.core.ledger.tables import RUNS, Condition, R, Table
 
-_CHUNKS = (256, 64, 16, 4, 1)
-"""Rows to a statement. A few sizes keep all the statements in sqlite3's cache."""
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256)
+"""Rows to a statement. Writes are padded to one of these, so that all statements stay in sqlite3's cache."""
 _encode = msgspec.json.Encoder().encode
 
 
@@ -89,32 +90,29 @@ class SqliteTables:
         return table.decode(documents) if documents else []
 
     def _write(self, table: Table[R], rows: Sequence[R], verb: str) -> None:
-        values: list[Any] = []
-        columns = table.values
-        for row in rows:
-            values += columns(row)
-            values.append(_encode(row))
-        width, done = len(table.columns) + 1, 0
-        for size in _CHUNKS:
-            while len(values) - done >= size * width:
-                self._connection.execute(_statement(table, verb, size), values[done : done + size * width])
-                done += size * width
+        # Naming a column rewrites its indexes even if its value stays, so a rewrite passes the key alone.
+        width = len(table.key if verb == "rewrite" else table.columns)
+        for first in range(0, len(rows), _SIZES[-1]):
+            values: list[Any] = []
+            for row in (part := rows[first : first + _SIZES[-1]]):
+                values += table.key_of(row) if verb == "rewrite" else table.values(row)
+                values.append(_encode(row).decode())
+            size = _SIZES[bisect.bisect_left(_SIZES, len(part))]
+            values += [None] * ((size - len(part)) * (width + 1))
+            self._connection.execute(_statement(table, verb, size), values)
 
 
 @functools.cache
 def _statement(table: Table[Any], verb: str, size: int) -> str:
-    row = f"({'?, ' * len(table.columns)}CAST(? AS TEXT))"
-    sql = (
-        f"INSERT INTO perdure_{table.name} ({', '.join(table.columns)}, doc) VALUES {', '.join([row] * size)}"
-    )
+    columns = [*(table.key if verb == "rewrite" else table.columns), "doc"]
+    name, row = f"perdure_{table.name}", f"({', '.join('?' * len(columns))})"
+    given = f"(VALUES {', '.join([row] * size)}) AS given"
     if verb == "insert":
-        return sql
-    # Naming a column rewrites its indexes even if its value stays, which costs pages to sync.
-    changing = (
-        [column for column in table.columns[len(table.key) :] if column != "id"] if verb == "update" else []
-    )
-    assignments = ", ".join(f"{column} = excluded.{column}" for column in [*changing, "doc"])
-    return f"{sql} ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {assignments}"
+        return f"INSERT INTO {name} ({', '.join(columns)}) SELECT * FROM {given} WHERE column1 IS NOT NULL"
+    pairs = [(column, f"{column} = column{place}") for place, column in enumerate(columns, 1)]
+    changes = ", ".join(pair for column, pair in pairs if column not in (*table.key, "id"))
+    match = " AND ".join(pair for column, pair in pairs if column in table.key)
+    return f"UPDATE {name} SET {changes} FROM {given} WHERE {match}"
 
 
 def _where(conditions: Sequence[Condition]) -> tuple[str, list[Any]]:
