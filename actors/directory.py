@@ -38,11 +38,11 @@ class Directory:
     def quiet(self) -> bool:
         return not self._work and all(actor.quiet for actor in self.actors.values())
 
-    def adopt(self, row: RunRow, stored: Stored | None = None) -> None:
+    def adopt(self, row: RunRow, stored: Stored | None = None) -> RunActor:
         """Makes an actor for a run that this node now owns. `stored` saves it the load."""
         if (old := self.actors.get(row.id)) is not None:
             if (old.seq, old.epoch) == (row.seq, row.epoch):
-                return
+                return old
             old.leave()
         actor = RunActor(self._node, row, self._node.definitions[row.workflow, row.version])
         self.actors[row.id] = actor
@@ -50,6 +50,7 @@ class Directory:
             actor.load()
         else:
             actor.loaded(stored)
+        return actor
 
     def schedule(self, actor: RunActor) -> None:
         self._idle.pop(actor.id, None)

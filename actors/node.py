@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 
@@ -25,7 +26,8 @@ from perdure.core.errors import Unavailable
 from perdure.core.ledger import requests as q
 from perdure.core.ledger.mail import misfit
 from perdure.core.ledger.queries import Listing, Stored
-from perdure.core.ledger.records import DataRow, LogRow, definition_name, receipt_key
+from perdure.core.ledger.records import LogRow, definition_name, receipt_key
+from perdure.core.ledger.starts import names_of, new_row
 from perdure.storage.store import Store
 
 logger = logging.getLogger("perdure")
@@ -164,29 +166,51 @@ class Node:
             actor.knock()
         return actor is not None or run in self.observing
 
-    async def create(self, request: q.Create) -> q.Created:
+    def create(self, request: q.Create) -> "asyncio.Future[q.Created]":
         """Starts the run here if there is room, and otherwise leaves it for any node to claim."""
-        self.expect(request.workflow, request.version)
-        able = self._working and not self.closing and (request.workflow, request.version) in self.definitions
-        if able and request.start_at is None and not self.sweeper.backlog and self.room() > 0:
+        known = (request.workflow, request.version) in self.definitions
+        if not known:
+            self.expect(request.workflow, request.version)
+        here = known and self._working and not self.closing and request.start_at is None
+        actor = None
+        if here and not self.sweeper.backlog and self.room() > 0:
             request.owner = self.id
-            self._reserved += 1
+            if (
+                request.fingerprint
+                or request.key is not None
+                or request.slots
+                or request.signal
+                or request.machine
+            ):
+                self._reserved += 1
+            else:
+                # No other run can stand for it, so its first turn need not wait, and shares this commit.
+                row = new_row(request, q.UNBORN, self.host.now())
+                row.owner, row.epoch, row.head = self.id, 1, 1
+                actor = self.directory.adopt(row, Stored(row, [LogRow(row.seq, 1, request.events)]))
         future: asyncio.Future[q.Created] = self.loop.create_future()
+        self.storage.submit(request, functools.partial(self._created, request, actor, future))
+        return future
 
-        def created(outcome: q.Created | Exception) -> None:
-            if request.owner is not None:
-                self._reserved -= 1
-                if (
-                    isinstance(outcome, q.Created)
-                    and outcome.new
-                    and outcome.row.owner == self.id
-                    and not self.stopped
-                ):
-                    self.directory.adopt(outcome.row, _newborn(request, outcome))
-            settle(future, outcome)
-
-        self.storage.submit(request, created)
-        return await future
+    def _created(
+        self,
+        request: q.Create,
+        actor: RunActor | None,
+        future: "asyncio.Future[q.Created]",
+        outcome: q.Created | Exception,
+    ) -> None:
+        row = outcome.row if isinstance(outcome, q.Created) and outcome.new else None
+        mine = row is not None and row.owner == self.id and not self.stopped
+        if actor is not None:
+            if row is not None and mine:
+                actor.born(row.seq)
+            else:
+                actor.leave()
+        elif request.owner is not None:
+            self._reserved -= 1
+            if row is not None and mine:
+                self.directory.adopt(row)
+        settle(future, outcome)
 
     async def send(
         self, run: str, kind: q.Kind, letter: Letter, id: str | None = None, token: str | None = None
@@ -261,14 +285,3 @@ class Node:
 
     def _doubt(self) -> None:
         self.sweeper.doubt = True
-
-
-def _newborn(request: q.Create, outcome: q.Created) -> Stored | None:
-    """What a load would find, unless more has been written for the run already."""
-    row = outcome.row
-    if row.head > 1 or row.mailed:
-        return None
-    stored = Stored(row, [LogRow(row.seq, 1, request.events)])
-    if request.data is not None and row.data is not None:
-        stored.data = [DataRow(row.seq, 1, row.data.version, 1, row.created_at, 1, request.data)]
-    return stored

@@ -119,6 +119,12 @@ class RunActor:
             self._stored, self._inbox_read, self._knocked = stored, False, False
             self._resume()
 
+    def born(self, seq: int) -> None:
+        """Its start has committed, which its first turn did not wait for."""
+        self.seq = self.tail.seq = seq
+        if self._stored is not None:
+            self._stored.row.seq = seq
+
     def _owns(self, row: RunRow) -> bool:
         return (row.seq, row.owner, row.epoch) == (self.seq, self.node.id, self.epoch)
 

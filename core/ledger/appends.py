@@ -7,7 +7,7 @@ from perdure.core.errors import Error
 from perdure.core.ledger import endings, mail, starts, versions
 from perdure.core.ledger import tables as t
 from perdure.core.ledger.records import ChunkRow, RunRow, TagRow, key_name, tags_of
-from perdure.core.ledger.requests import NOW, Append, Appended, Claim, Extras, Kind, Refused, Restart
+from perdure.core.ledger.requests import NOW, UNBORN, Append, Appended, Claim, Extras, Kind, Refused, Restart
 from perdure.core.ledger.transaction import Transaction
 
 _SHUT_SECONDS = 5.0
@@ -15,7 +15,7 @@ _SHUT_SECONDS = 5.0
 
 async def append(tx: Transaction, request: Append) -> Appended | Refused:
     row, extras = tx.runs.rows[request.run], request.extras
-    if row is None or row.seq != request.seq:
+    if row is None or request.seq not in (row.seq, UNBORN):
         return Refused("lost")
     current = owns(row, request) and row.turn == request.turn and row.head == request.head
     if refusal := _fence(tx, row, request, current) or (extras and await _conflict(tx, row, extras)):

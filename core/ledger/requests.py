@@ -14,6 +14,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 NOW = 0.0
 """A `wake_at` that is due at once, on any clock."""
+UNBORN = 0
+"""The `seq` in an append that is queued behind its own run's start."""
 
 
 class Request(Struct, Generic[T_co]):

@@ -119,16 +119,19 @@ async def _supersede(tx: Transaction, row: RunRow, request: Create, slot: Slot) 
     return True
 
 
-async def _insert(tx: Transaction, request: Create) -> RunRow:
-    row = RunRow(
-        await tx.next_seq(), request.id, request.workflow, request.version, Status.PENDING, tx.now, tx.now
-    )
+def new_row(request: Create, seq: int, now: float) -> RunRow:
+    row = RunRow(seq, request.id, request.workflow, request.version, Status.PENDING, now, now)
     row.machine, row.priority, row.fingerprint = request.machine, request.priority, request.fingerprint
+    row.labels, row.key, row.parent = request.labels, request.key, request.parent
+    return row
+
+
+async def _insert(tx: Transaction, request: Create) -> RunRow:
+    row = new_row(request, await tx.next_seq(), tx.now)
     # A node that was evicted may own nothing: nobody would free its runs again.
     if request.owner is not None and await tx.nodes.get(request.owner) is not None:
         row.owner, row.epoch = request.owner, 1
     if request.labels or request.key is not None or request.parent is not None:
-        row.labels, row.key, row.parent = request.labels, request.key, request.parent
         tx.inserts[t.TAGS] += [TagRow(tag, row.seq) for tag in tags_of(row)]
     if request.key is not None:
         take_name(tx, row, key_name(request.workflow, request.key))
