@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 
+from perdure.blocking import BlockingRuntime
 from perdure.core.errors import Invalid
 from perdure.runtime import Runtime
 from perdure.startable import Startable
@@ -13,6 +14,8 @@ from perdure.storage import store_for
 def load_runtime(target: str, store: str | None) -> Runtime:
     """The `Runtime` at `MODULE:NAME`, or one for the definitions there. `store` replaces its own."""
     found = _attribute(target)
+    if isinstance(found, BlockingRuntime):
+        found = found._behind
     if isinstance(found, Runtime):
         if store is not None:
             found._store = store_for(store)

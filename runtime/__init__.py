@@ -1,5 +1,6 @@
 """Durable workflows: asyncio functions and state machines that survive crashes, restarts and long waits."""
 
+from perdure.blocking import BlockingMachineRun, BlockingRun, BlockingRuntime
 from perdure.context import StepContext, current, emit, heartbeat, resource, set_attributes
 from perdure.core.errors import (
     Abandoned,
@@ -33,12 +34,15 @@ from perdure.core.errors import (
 )
 from perdure.core.retry import Retry, RetryAfter
 from perdure.core.status import Status
+from perdure.encrypted import Encrypted
 from perdure.handles import MachineRun, Run
 from perdure.limits import Limit, Rate
 from perdure.machines.definition import Machine
 from perdure.machines.parts import PARENT, After, Auto, Catch, On, Send, Spawn, State, Subflow, Update
 from perdure.plugin import Plugin, Start
+from perdure.replay_filter import ReplayFilter
 from perdure.runtime import Runtime
+from perdure.schedules import Schedule
 from perdure.signals import Signal
 from perdure.steps import Step, step
 from perdure.storage import Store
@@ -53,6 +57,9 @@ __all__ = [
     "After",
     "AlreadyStarted",
     "Auto",
+    "BlockingMachineRun",
+    "BlockingRun",
+    "BlockingRuntime",
     "Busy",
     "Cancelled",
     "Catch",
@@ -63,6 +70,7 @@ __all__ = [
     "Discarded",
     "Duplicate",
     "DuplicatePlugin",
+    "Encrypted",
     "Error",
     "Event",
     "HeartbeatTimeout",
@@ -79,6 +87,7 @@ __all__ = [
     "Permanent",
     "Plugin",
     "Rate",
+    "ReplayFilter",
     "Retry",
     "RetryAfter",
     "Run",
@@ -86,6 +95,7 @@ __all__ = [
     "RunInfo",
     "RunTimeout",
     "Runtime",
+    "Schedule",
     "SchemaTooNew",
     "Send",
     "Signal",

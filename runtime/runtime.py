@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
@@ -26,11 +26,13 @@ from perdure.core.ledger.requests import Create, Kind
 from perdure.core.ledger.starts import clash
 from perdure.core.status import Status
 from perdure.core.values import encode_for_receiver
+from perdure.encrypted import announce_key
 from perdure.handles import MachineRun, Run, message_id
 from perdure.machines.definition import Machine
 from perdure.performer import Performer, StandIns
 from perdure.plugin import Plugin, Start, check_plugins
 from perdure.registry import Registry
+from perdure.schedules import Missed, Overlap, Schedule, Scheduler
 from perdure.startable import Startable
 from perdure.storage import Capabilities, Store, store_for
 from perdure.views import RunInfo
@@ -118,8 +120,9 @@ class Runtime:
         for definition in definitions.values():
             if definition._machine and not self.capabilities.fence:
                 raise Unsupported(definition._title, "fence")
-        perform = Performer(self, self._plugins, self._stand_ins)
-        node = Node(self._store, self._new_host(), self._codec, definitions, self._settings, perform)
+        node = self._new_node()
+        self._scheduler = Scheduler(node, self._registry)
+        node.notes_due = self._scheduler.wake
         node.observer = self._observe if self._observers else None
         self._entered = True
         try:
@@ -133,8 +136,13 @@ class Runtime:
             raise
         return self
 
+    def _new_node(self) -> Node:
+        perform, definitions = Performer(self, self._plugins, self._stand_ins), self._registry.definitions
+        return Node(self._store, self._new_host(), self._codec, definitions, self._settings, perform)
+
     async def _prepare(self, node: Node) -> None:
         """What must be in the store before anything runs."""
+        await announce_key(node)
         await self._registry.announce(node)
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -282,6 +290,36 @@ class Runtime:
         if not repeated:
             await node.send(run, Kind.DELIVERY, letter, id, name)
         return Run(self, run, None)
+
+    async def schedule(
+        self,
+        name: str,
+        definition: Startable | str,
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        zone: str = "UTC",
+        args: Sequence[Any] = (),
+        missed: Missed = "once",
+        overlap: Overlap = "allow",
+    ) -> None:
+        """Starts one run at each tick, however many nodes there are. It replaces a schedule of this name.
+
+        `missed` says what becomes of ticks that passed with no worker up, and `overlap` whether a tick
+        starts a run while the last one is unfinished.
+        """
+        self._running()
+        await self._scheduler.put(name, definition, cron, every, zone, args, missed, overlap)
+
+    async def unschedule(self, name: str) -> None:
+        """Runs that it has started go on. Raises `NotFound`."""
+        self._running()
+        await self._scheduler.remove(name)
+
+    async def schedules(self) -> list[Schedule]:
+        """All of the store's schedules, by name."""
+        self._running()
+        return await self._scheduler.listed()
 
     def _handle(self, id: str, of: Startable | None, created: bool = False) -> Run[Any]:
         return (MachineRun if of is None or of._machine else Run)(self, id, of, created)

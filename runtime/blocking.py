@@ -1,0 +1,166 @@
+"""`BlockingRuntime` and its handles: the same calls for synchronous programs, each handed to a `Runtime`."""
+
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from perdure.bridge import Bridge
+from perdure.core.checks import Duration
+from perdure.handles import MachineRun, Run
+from perdure.machines.definition import Machine
+from perdure.runtime import Observer, Runtime
+from perdure.signals import Signal
+from perdure.storage import Capabilities
+from perdure.workflows.definition import Workflow
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class _Front:
+    """Stands in front of an asynchronous object."""
+
+    _bridge: Bridge
+    _behind: Any
+
+    def _handle(self, run: Run[Any]) -> "BlockingRun[Any]":
+        return (BlockingMachineRun if isinstance(run, MachineRun) else BlockingRun)(self._bridge, run)
+
+
+def _waiting(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[_Front, P], T]:
+    @functools.wraps(method)
+    def call(self: _Front, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._bridge.call(lambda: method(self._behind, *args, **kwargs))
+
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[Any, P], AsyncIterator[T]],
+) -> Callable[Concatenate[_Front, P], Iterator[T]]:
+    @functools.wraps(method)
+    def call(self: _Front, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        return self._bridge.iterate(method(self._behind, *args, **kwargs))
+
+    return call
+
+
+def _constructing(make: Callable[P, Runtime]) -> Callable[Concatenate[_Front, P], None]:
+    @functools.wraps(Runtime.__init__)
+    def construct(self: _Front, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        self._behind = make(*args, **kwargs)
+        self._bridge = Bridge(self._behind)
+
+    return construct
+
+
+class BlockingRun(_Front, Generic[R_co]):
+    """A `Run` whose calls block."""
+
+    _behind: Run[R_co]
+
+    def __init__(self, bridge: Bridge, run: Run[R_co]) -> None:
+        self._bridge, self._behind = bridge, run
+        self.id, self.created = run.id, run.created
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r}>"
+
+    def result(self, *, timeout: Duration | None = None) -> R_co:
+        """As `Run.result`."""
+        return self._bridge.call(lambda: self._behind.result(timeout=timeout))
+
+    @overload
+    def signal(self, name: Signal[T], payload: T, *, id: str | None = None) -> None: ...
+    @overload
+    def signal(self, name: str | Signal[None], payload: object = None, *, id: str | None = None) -> None: ...
+    def signal(self, name: Any, payload: object = None, *, id: str | None = None) -> None:
+        """As `Run.signal`."""
+        self._bridge.call(lambda: self._behind.signal(name, payload, id=id))
+
+    info = _waiting(Run.info)
+    events = _waiting(Run.events)
+    cancel = _waiting(Run.cancel)
+    retry = _waiting(Run.retry)
+    wake = _waiting(Run.wake)
+    delete = _waiting(Run.delete)
+    data = _waiting(Run.data)
+    history = _waiting(Run.history)
+    stream = _iterating(Run.stream)
+
+
+class BlockingMachineRun(BlockingRun[R_co]):
+    """A `MachineRun` whose calls block."""
+
+    send = _waiting(MachineRun.send)
+    update = _waiting(MachineRun.update)
+    complete = _waiting(MachineRun.complete)
+    publish = _waiting(MachineRun.publish)
+    diagram = _waiting(MachineRun.diagram)
+
+
+class BlockingRuntime(_Front):
+    """A `Runtime` on a thread of its own, used with `with` and no `await`, from any number of threads."""
+
+    _behind: Runtime
+
+    __init__ = _constructing(Runtime)
+
+    def __enter__(self) -> Self:
+        self._bridge.open()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._bridge.close()
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self._behind.capabilities
+
+    def register(self, *definitions: Workflow[..., Any] | Machine) -> None:
+        """As `Runtime.register`."""
+        self._behind.register(*definitions)
+
+    def on_finished(self, callback: Observer) -> Observer:
+        """As `Runtime.on_finished`."""
+        return self._behind.on_finished(callback)
+
+    @overload
+    def start(self, definition: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) -> BlockingRun[T]: ...
+    @overload
+    def start(self, definition: Machine, /, data: object = None) -> BlockingMachineRun[dict[str, Any]]: ...
+    @overload
+    def start(self, definition: str, /, *args: Any, **kwargs: Any) -> BlockingMachineRun[Any]: ...
+    def start(self, definition: Any, /, *args: Any, **kwargs: Any) -> BlockingRun[Any]:
+        """As `Runtime.start`."""
+        return self._handle(self._bridge.call(lambda: self._behind.start(definition, *args, **kwargs)))
+
+    @overload
+    def get(self, id: str, *, of: Workflow[..., T]) -> BlockingRun[T]: ...
+    @overload
+    def get(self, id: str, *, of: Machine) -> BlockingMachineRun[dict[str, Any]]: ...
+    @overload
+    def get(self, id: str, *, of: None = None) -> BlockingMachineRun[Any]: ...
+    def get(self, id: str, *, of: Any = None) -> BlockingRun[Any]:
+        """As `Runtime.get`."""
+        return self._handle(self._behind.get(id, of=of))
+
+    @overload
+    def find(self, definition: Workflow[..., T], key: str) -> BlockingRun[T]: ...
+    @overload
+    def find(self, definition: Machine | str, key: str) -> BlockingMachineRun[Any]: ...
+    def find(self, definition: Any, key: str) -> BlockingRun[Any]:
+        """As `Runtime.find`."""
+        return self._handle(self._bridge.call(lambda: self._behind.find(definition, key)))
+
+    def deliver(self, token: str, payload: object = None, *, id: str | None = None) -> BlockingRun[Any]:
+        """As `Runtime.deliver`."""
+        return self._handle(self._bridge.call(lambda: self._behind.deliver(token, payload, id=id)))
+
+    definition = _waiting(Runtime.definition)
+    runs = _iterating(Runtime.runs)
+    counts = _waiting(Runtime.counts)
+    schedule = _waiting(Runtime.schedule)
+    unschedule = _waiting(Runtime.unschedule)
+    schedules = _waiting(Runtime.schedules)

@@ -1,0 +1,226 @@
+"""Schedules. Each is a note that falls due at its next tick; the worker that moves it on starts the run."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, TypeAlias, get_args
+
+import attrs
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from perdure.actors.creation import creation
+from perdure.actors.node import Node
+from perdure.core import checks
+from perdure.core.codec import digest
+from perdure.core.errors import Invalid, NotFound, Unavailable
+from perdure.core.events import Options
+from perdure.core.ledger import queries
+from perdure.core.ledger.records import NoteRow
+from perdure.core.ledger.requests import Create, Slot, Swap
+from perdure.core.ledger.tables import NOTES, Condition, Tables
+from perdure.core.values import NULL
+from perdure.registry import Registry
+from perdure.startable import Startable
+from perdure.timetable import Timetable, timetable
+
+logger = logging.getLogger("perdure")
+
+Missed: TypeAlias = Literal["skip", "once", "all"]
+Overlap: TypeAlias = Literal["allow", "skip"]
+
+KIND = "schedule"
+_BATCH = 200
+_LATE, _LATE_AT_START = 60.0, 1.0
+"""When a tick counts as missed: for a worker that was up at the time, and for one that was not."""
+_MOURNING = 86400.0
+"""A removed schedule's note stays this long, empty. Were its revision to start over at once, a worker
+that had read the old schedule could write it over a new one of the same name."""
+
+
+@attrs.frozen(kw_only=True)
+class Schedule:
+    """A schedule, as `rt.schedules()` lists it."""
+
+    name: str
+    workflow: str
+    version: int | None
+    """`None` if it was given by name: each tick then takes the highest."""
+    cron: str | None
+    every: timedelta | None
+    zone: str
+    missed: Missed
+    overlap: Overlap
+    next_at: datetime | None
+    last_at: datetime | None
+    """The last tick that was acted on."""
+
+
+class _Plan(msgspec.Struct):
+    workflow: str
+    version: int | None
+    machine: bool
+    args: Raw
+    options: Options
+    timetable: Timetable
+    missed: Missed
+    overlap: Overlap
+    last: float | None = None
+
+
+_PLAN = msgspec.json.Decoder(_Plan)
+
+
+class _Notes(queries.Query[tuple[float, list[NoteRow]]]):
+    """One schedule, or else those that are due. It gives the store's time, which all nodes share."""
+
+    name: str | None = None
+    limit: int = 1
+
+    async def answer(self, tables: Tables) -> tuple[float, list[NoteRow]]:
+        which: Condition = ("due", "<=", tables.now) if self.name is None else ("name", "=", self.name)
+        return tables.now, await tables.find(
+            NOTES, which, ("kind", "=", KIND), order=("due",), limit=self.limit
+        )
+
+
+class Scheduler:
+    def __init__(self, node: Node, registry: Registry) -> None:
+        self._node, self._registry = node, registry
+        self._since = node.host.now()
+        self._ticking = self._wanted = False
+        self._stuck: dict[str, int] = {}
+        """The schedules that this node could not move on, each with the revision that it reported."""
+
+    async def put(
+        self, name: str, definition: Startable | str, cron: object, every: object, zone: object,
+        args: Sequence[Any], missed: Missed, overlap: Overlap,
+    ) -> None:  # fmt: skip
+        node, title = self._node, _title(name)
+        table = timetable(title, cron, every, zone, node.host.now())
+        for field, value, kind in (("missed", missed, Missed), ("overlap", overlap, Overlap)):
+            if value not in get_args(kind):
+                raise Invalid(f"{field} of {title} must be one of {get_args(kind)}, not {value!r}")
+        if not isinstance(args, tuple | list):
+            raise Invalid(f"args of {title} must be a tuple of arguments, not a {type(args).__name__}")
+        found = await self._registry.resolve(node, definition)
+        options = found._options
+        if options.id is not None or options.at is not None:
+            raise Invalid(f"{title} starts many runs, so their options can have no `id` and no `at`")
+        checks.tags({**options.labels, "schedule": name, "tick": ""}, f"labels of {title}")
+        version = None if isinstance(definition, str) else found.version
+        plan = _Plan(
+            found.name, version, found._machine, found._encode(args, {}), options, table, missed, overlap
+        )
+        while True:
+            now, notes = await node.storage.read(_Notes(name))
+            note = notes[0] if notes else NoteRow(KIND, name, 0, NULL)
+            old = None if note.value == NULL else node.codec.unpack(note.value, _PLAN)
+            plan.last = None if old is None else old.last
+            # A program declares its schedules at each start, which must not put off or forget a tick.
+            due = note.due if old is not None and old.timetable == table else table.after(now, now)
+            if await node.storage.write(Swap(replace(note, value=node.codec.pack(plan), due=due))):
+                return
+
+    async def remove(self, name: str) -> None:
+        storage, title = self._node.storage, _title(name)
+        while True:
+            now, notes = await storage.read(_Notes(name))
+            if not notes or notes[0].value == NULL:
+                raise NotFound(f"there is no {title}; rt.schedules() lists them")
+            if await storage.write(Swap(replace(notes[0], value=NULL, due=now + _MOURNING))):
+                return
+
+    async def listed(self) -> list[Schedule]:
+        notes = await self._node.storage.read(queries.notes(KIND))
+        return [
+            _shown(note, self._node.codec.unpack(note.value, _PLAN)) for note in notes if note.value != NULL
+        ]
+
+    def wake(self) -> None:
+        """A note is due. The sweeper says so again for as long as one is."""
+        self._wanted = True
+        if not self._ticking:
+            self._ticking = True
+            self._node.tasks.spawn(self._tick_all())
+
+    async def _tick_all(self) -> None:
+        node = self._node
+        try:
+            while self._wanted and not node.closing:
+                self._wanted = False
+                now, notes = await node.storage.read(_Notes(limit=_BATCH + len(self._stuck)))
+                await asyncio.gather(*(self._tick(note, now) for note in notes))
+        except Unavailable as error:
+            logger.debug("the schedules did not reach the store: %s", error)
+        finally:
+            self._ticking = False
+
+    async def _tick(self, note: NoteRow, now: float) -> None:
+        try:
+            await self._node.storage.write(await self._move_on(note, now))
+            self._stuck.pop(note.name, None)
+        except Unavailable:
+            raise
+        except Exception:
+            if self._stuck.get(note.name) != note.revision:
+                logger.exception("this worker cannot start schedule %r, whose tick stays due", note.name)
+            self._stuck[note.name] = note.revision
+
+    async def _move_on(self, note: NoteRow, now: float) -> Swap:
+        if note.value == NULL:
+            return Swap(note, remove=True)
+        plan, tick = self._node.codec.unpack(note.value, _PLAN), note.due
+        assert tick is not None
+        following = plan.timetable.after(tick, tick)
+        overtaken = following is not None and following <= now
+        missed = overtaken or now - tick > (_LATE if tick >= self._since else _LATE_AT_START)
+        if overtaken and plan.missed != "all":
+            following = plan.timetable.after(now, tick)
+        if missed and plan.missed == "skip":
+            return Swap(replace(note, due=following))
+        value = self._node.codec.pack(replace(plan, last=tick))
+        return Swap(replace(note, value=value, due=following), start=await self._start(note.name, plan, tick))
+
+    async def _start(self, name: str, plan: _Plan, tick: float) -> Create:
+        node, when = self._node, datetime.fromtimestamp(tick, UTC).isoformat().replace("+00:00", "Z")
+        version = plan.version or (await self._registry.resolve(node, plan.workflow)).version
+        node.expect(plan.workflow, version)
+        id = f"{name}@{when}"
+        request = creation(
+            node.codec,
+            id=id if len(id) <= checks.MAX_NAME else f"{digest(name)}@{when}",
+            workflow=plan.workflow,
+            version=version,
+            machine=plan.machine,
+            args=plan.args,
+            options=replace(plan.options, labels={**plan.options.labels, "schedule": name, "tick": when}),
+            secret=node.host.secret(),
+            now=node.host.now(),
+        )
+        if plan.overlap == "skip":
+            request.slots = (Slot(digest(KIND, name), "unique"),)
+        return request
+
+
+def _title(name: str) -> str:
+    checks.text(name, "a schedule's name")
+    return f"schedule {name!r}"
+
+
+def _shown(note: NoteRow, plan: _Plan) -> Schedule:
+    table = plan.timetable
+    return Schedule(
+        name=note.name,
+        workflow=plan.workflow,
+        version=plan.version,
+        cron=table.cron,
+        every=None if table.every is None else timedelta(seconds=table.every),
+        zone=table.zone,
+        missed=plan.missed,
+        overlap=plan.overlap,
+        next_at=None if note.due is None else datetime.fromtimestamp(note.due, UTC),
+        last_at=None if plan.last is None else datetime.fromtimestamp(plan.last, UTC),
+    )
