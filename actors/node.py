@@ -175,13 +175,7 @@ class Node:
         actor = None
         if here and not self.sweeper.backlog and self.room() > 0:
             request.owner = self.id
-            if (
-                request.fingerprint
-                or request.key is not None
-                or request.slots
-                or request.signal
-                or request.machine
-            ):
+            if request.fingerprint or names_of(request) or request.signal or request.machine:
                 self._reserved += 1
             else:
                 # No other run can stand for it, so its first turn need not wait, and shares this commit.
