@@ -1,6 +1,7 @@
 """`Plugin`: code that wraps every start and every attempt, and hears of every ending."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -9,9 +10,13 @@ from msgspec import Raw
 
 from perdure.context import StepContext
 from perdure.core import checks
+from perdure.core.codec import digest
 from perdure.core.errors import DuplicatePlugin, Invalid
 from perdure.core.events import Options
 from perdure.core.ledger.requests import Slot
+from perdure.core.values import canonical
+from perdure.startable import Startable
+from perdure.workflows.definition import Workflow
 
 if TYPE_CHECKING:
     from perdure.handles import Run
@@ -26,15 +31,21 @@ class Start:
     runtime: "Runtime" = attrs.field(repr=False)
     workflow: str
     version: int
-    _machine: bool
+    _definition: Startable = attrs.field(repr=False)
     _args: Raw = attrs.field(repr=False)
     _options: Options
     _slots: tuple[Slot, ...] = ()
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """As plain JSON, by parameter name."""
-        return msgspec.json.decode(self._args, type=dict[str, Any])
+        """As plain JSON, by parameter name. Where the definition is known, with defaults, and sets sorted."""
+        arguments = msgspec.json.decode(self._args, type=dict[str, Any])
+        if isinstance(self._definition, Workflow):
+            signature = self._definition._signature
+            for name, value in signature._with_defaults(signature._values(self._args)).items():
+                with contextlib.suppress(Invalid, TypeError):  # a default need not be storable
+                    arguments[name] = msgspec.json.decode(canonical(value))
+        return arguments
 
     @property
     def id(self) -> str | None:
@@ -82,11 +93,21 @@ class Plugin:
     )
 
 
-def check_plugins(plugins: Sequence[Plugin]) -> None:
-    names = set()
+def name_for(kind: str, covered: Sequence[str]) -> str:
+    """A stock plugin is named for what it covers, so that one runtime can have several of a kind."""
+    name = f"{kind}({', '.join(covered)})" if covered else kind
+    return name if len(name) <= checks.MAX_NAME else f"{kind}({digest(*covered)})"
+
+
+def check_plugins(plugins: object) -> tuple[Plugin, ...]:
+    if not isinstance(plugins, Iterable):
+        raise Invalid(f"plugins must be a list of Plugin objects, not {plugins!r}")
+    named: dict[str, Plugin] = {}
     for plugin in plugins:
         if not isinstance(plugin, Plugin):
-            raise Invalid(f"plugins must be Plugin objects, not {plugin!r}")
-        if plugin.name in names:
+            hint = "; call it to make one" if callable(plugin) else ""
+            raise Invalid(f"plugins must be Plugin objects, not {plugin!r}{hint}")
+        if plugin.name in named:
             raise DuplicatePlugin(f"two plugins are named {plugin.name!r}; list it once, or rename one")
-        names.add(plugin.name)
+        named[plugin.name] = plugin
+    return tuple(named.values())

@@ -75,10 +75,12 @@ class Runtime:
             raise Invalid(f"definitions must be a list of workflows and machines, not {definitions!r}")
         if codec is not None and not isinstance(codec, Codec):
             raise Invalid(f"codec must be Encrypted(keys), not a {type(codec).__name__}")
+        self._location = store
         self._store = store if isinstance(store, Store) else store_for(store)
         self._worker, self._codec = worker, codec or Codec()
-        self._resources, self._plugins = tuple(resources), tuple(plugins)
-        check_plugins(self._plugins)
+        if not isinstance(resources, Iterable):
+            raise Invalid(f"resources must be a list of objects, not a {type(resources).__name__}")
+        self._resources, self._plugins = tuple(resources), check_plugins(plugins)
         self._settings = Settings(
             lease=checks.seconds(lease, "lease", zero=False),
             max_resident=checks.whole(max_resident, "max_resident", least=0),
@@ -164,10 +166,8 @@ class Runtime:
     async def start(self, definition: Startable | str, /, *args: Any, **kwargs: Any) -> Run[Any]:
         """Returns once the start is durable. `run.created` is false if the run existed."""
         found = await self._registry.resolve(self._running(), definition)
-        start = Start(
-            self, found.name, found.version, found._machine, found._encode(args, kwargs), found._options
-        )
-        proceed: Callable[[Start], Awaitable[Run[Any]]] = functools.partial(self._create, found)
+        start = Start(self, found.name, found.version, found, found._encode(args, kwargs), found._options)
+        proceed: Callable[[Start], Awaitable[Run[Any]]] = self._create
         for plugin in reversed(self._plugins):
             if plugin.around_start is not None:
                 proceed = functools.partial(_around, plugin.around_start, proceed)
@@ -184,7 +184,7 @@ class Runtime:
             id=options.id or node.host.new_id(),
             workflow=start.workflow,
             version=start.version,
-            machine=start._machine,
+            machine=start._definition._machine,
             args=start._args,
             options=options,
             secret=node.host.secret(),
@@ -193,8 +193,8 @@ class Runtime:
         request.slots = start._slots
         return request
 
-    async def _create(self, definition: Startable, start: Start) -> Run[Any]:
-        node, request = self._running(), self._creation(start)
+    async def _create(self, start: Start) -> Run[Any]:
+        node, request, definition = self._running(), self._creation(start), start._definition
         created = await node.create(request)
         if created.clash:
             # The same values can be spelled otherwise: a set's order, a default that is now passed.
@@ -345,13 +345,23 @@ class Runtime:
             info = await Run(self, run, None).info()
         except NotFound:
             return
+        errors = []
         for observer in self._observers if info.status.finished else ():
-            if inspect.iscoroutinefunction(observer):
-                await observer(info)
-            elif inspect.isawaitable(
-                outcome := await self._running().host.in_thread(functools.partial(observer, info))
-            ):
-                await outcome
+            try:
+                await self._tell(observer, info)
+            except Exception as error:  # one that is broken must not keep the news from the others
+                errors.append(error)
+        if errors:
+            raise errors[0] if len(errors) == 1 else ExceptionGroup("several observers failed", errors)
+
+    async def _tell(self, observer: Callable[[RunInfo], object], info: RunInfo) -> None:
+        outcome: object
+        if inspect.iscoroutinefunction(observer):
+            outcome = observer(info)
+        else:
+            outcome = await self._running().host.in_thread(functools.partial(observer, info))
+        if inspect.isawaitable(outcome):
+            await outcome
 
 
 async def _around(

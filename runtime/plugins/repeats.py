@@ -1,0 +1,78 @@
+"""`unique` and `debounce`: what becomes of a start that repeats another. The start's own commit decides."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import attrs
+from msgspec.structs import replace
+
+from perdure.core import checks
+from perdure.core.checks import Duration
+from perdure.core.codec import digest
+from perdure.core.errors import Invalid
+from perdure.core.ledger.requests import Slot
+from perdure.core.values import canonical
+from perdure.handles import Run
+from perdure.plugin import Plugin, Start, name_for
+from perdure.startable import Startable
+
+Key: TypeAlias = Callable[[dict[str, Any]], object]
+
+
+def unique(*definitions: Startable | str, period: Duration | None = None, key: Key | None = None) -> Plugin:
+    """Raises `Duplicate` for a start like an earlier one: for `period`, or else until that run has finished.
+
+    It covers the given definitions, or with none, all. Starts are alike if their arguments are equal,
+    or with `key`, if it gives equal values for their `Start.arguments`.
+    """
+    return _plugin("unique", definitions, checks.time_limit(period, "period of unique"), key)
+
+
+def debounce(*definitions: Startable | str, period: Duration, key: Key | None = None) -> Plugin:
+    """Makes one run of a burst of like starts. It begins `period` after the last, with that one's arguments.
+
+    `definitions` and `key` are as for `unique`. A start with an `id`, a `key` or a `signal` is left alone.
+    """
+    return _plugin("debounce", definitions, checks.seconds(period, "period of debounce", zero=False), key)
+
+
+def _plugin(
+    mode: Literal["unique", "debounce"], definitions: Sequence[object], period: float | None, key: Key | None
+) -> Plugin:
+    if key is not None and not callable(key):
+        raise Invalid(f"key of {mode} must be a function of the dict of arguments, not {key!r}")
+    covered = sorted({_name_of(mode, definition) for definition in definitions})
+    name = name_for(mode, covered)
+
+    async def around_start(start: Start, proceed: Callable[[Start], Awaitable[Run[Any]]]) -> Run[Any]:
+        options = start._options
+        if covered and start.workflow not in covered:
+            return await proceed(start)
+        if mode == "unique":
+            slot = Slot(_likeness(mode, start, key), mode, period)
+        elif options.id is None and options.key is None and options.signal is None:
+            slot = Slot(_likeness(mode, start, key), mode)
+            if options.at is None:
+                options = replace(options, delay=max(options.delay or 0.0, period or 0.0))
+        else:
+            return await proceed(start)
+        slots = start._slots if slot in start._slots else (*start._slots, slot)
+        return await proceed(attrs.evolve(start, options=options, slots=slots))
+
+    return Plugin(name, around_start=around_start)
+
+
+def _name_of(mode: str, definition: object) -> str:
+    if isinstance(definition, Startable):
+        return definition.name
+    if not isinstance(definition, str):
+        raise Invalid(f"{mode} takes workflows, machines or their names, not {definition!r}")
+    return checks.text(definition, f"a name given to {mode}")
+
+
+def _likeness(mode: str, start: Start, key: Key | None) -> str:
+    try:
+        value = canonical(start.arguments if key is None else key(start.arguments))
+    except Exception as error:
+        raise Invalid(f"the key of {mode} failed for {start.workflow!r}: {error!r}") from error
+    return digest(mode, start.workflow, value.decode())
