@@ -8,23 +8,28 @@ from perdure.blocking import BlockingRuntime
 from perdure.core.errors import Invalid
 from perdure.runtime import Runtime
 from perdure.startable import Startable
-from perdure.storage import store_for
+from perdure.storage import Store, store_for
 
 
-def load_runtime(target: str, store: str | None) -> Runtime:
-    """The `Runtime` at `MODULE:NAME`, or one for the definitions there. `store` replaces its own."""
+def load_runtime(target: str, store: str | None, *, create: bool = True) -> Runtime:
+    """The `Runtime` at `MODULE:NAME`, or one for the definitions there. `store` replaces its own.
+
+    Without `create`, opening a store that does not exist raises `NotFound`.
+    """
     found = _attribute(target)
     if isinstance(found, BlockingRuntime):
         found = found._behind
     if isinstance(found, Runtime):
         if store is not None:
-            found._store = store_for(store)
+            found._store = store_for(store, create=create)
+        elif not create and not isinstance(found._location, Store):
+            found._store = store_for(found._location, create=False)
         return found
     definitions = [found] if isinstance(found, Startable) else found
     if not isinstance(definitions, list | tuple) or not definitions:
         what = "empty" if isinstance(definitions, list | tuple) else f"a {type(found).__name__}"
         raise Invalid(f"{target} is {what}; name a Runtime, or a list of workflows and machines")
-    return Runtime(definitions, store=store)
+    return Runtime(definitions, store=store_for(store, create=create))
 
 
 def _attribute(target: str) -> object:
