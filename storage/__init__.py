@@ -1,6 +1,8 @@
 """Where runs are kept: the `Store` protocol, and the stores that a URL can name."""
 
+import importlib.util
 import os
+import re
 
 from perdure.core.errors import Invalid
 from perdure.storage.memory import MemoryStore
@@ -9,6 +11,11 @@ from perdure.storage.store import Capabilities, Store
 
 __all__ = ["Capabilities", "MemoryStore", "SqliteStore", "Store", "store_for"]
 
+_POSTGRES = re.compile(
+    r"\s*(postgres(ql)?(\+\w+)?:|(host|hostaddr|dbname|user|password|port)=)", re.IGNORECASE
+)
+"""Also a URL with a slash missing, and libpq's keywords: as a file's name they would show their password."""
+
 
 def store_for(location: str | os.PathLike[str] | None, *, create: bool = True) -> Store:
     """The store at a path or URL; by default `$PERDURE_STORE`, then `perdure.db`. It opens nothing."""
@@ -16,8 +23,12 @@ def store_for(location: str | os.PathLike[str] | None, *, create: bool = True) -
         location = os.environ.get("PERDURE_STORE", "").strip() or "perdure.db"
     if isinstance(location, os.PathLike):
         return SqliteStore(location, create=create)
-    if not isinstance(location, str) or not location or "\0" in location:
-        raise Invalid(f"store must be a path, a URL or a Store, not {location!r}")
+    if not isinstance(location, str):
+        raise Invalid(f"store must be a path, a URL or a Store, not {type(location).__name__}")
+    if not location or "\0" in location:
+        raise Invalid("store must be a path or a URL, and neither empty nor with a NUL character")
+    if _POSTGRES.match(location):
+        return _postgres(location, create)
     scheme, separator, rest = location.partition("://")
     match scheme.lower() if separator else None:
         case None if location != ":memory:":
@@ -34,3 +45,14 @@ def store_for(location: str | os.PathLike[str] | None, *, create: bool = True) -
 def _sqlite_path(rest: str) -> str:
     """As in SQLAlchemy, `sqlite:///shop.db` is relative and `sqlite:////var/shop.db` is absolute."""
     return rest[1:]
+
+
+def _postgres(url: str, create: bool) -> Store:
+    if importlib.util.find_spec("asyncpg") is None:
+        raise Invalid(
+            'a PostgreSQL store needs the extra `postgres`: pip install ".[postgres]" in a clone of perdure, '
+            'or pip install "perdure[postgres] @ git+<its URL>"'
+        )
+    from perdure.storage.postgres.store import PostgresStore
+
+    return PostgresStore(url, create=create)

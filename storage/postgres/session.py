@@ -1,0 +1,153 @@
+"""The one connection that lasts: it hears other nodes' commits, and shows that this node is alive.
+
+A node holds an advisory lock, which the server frees when the connection ends. A free lock alone proves
+nothing, since a restart of the server frees them all. So a node also records under which run of the
+server it took its lock, in an unlogged table, which a crash or a promotion empties.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from perdure.core.ledger.requests import Notices
+from perdure.storage.postgres import notices
+from perdure.storage.postgres.address import Address
+from perdure.storage.postgres.connections import FAILURES, Connection, connect
+
+logger = logging.getLogger("perdure")
+
+FROZEN_AFTER = 5.0
+"""A transaction whose client says nothing for this long is ended, and its locks are freed."""
+_CHECK_EVERY = 2.5
+_RETRY_FASTEST, _RETRY_SLOWEST = 0.02, 0.5
+_GRACE = 0.4
+"""How long a live node has to come back after its connection alone was cut."""
+
+
+def writer_name(schema: str) -> str:
+    """A connection's `application_name` while it is in a commit."""
+    return f"perdure commit {schema}"
+
+
+class Session:
+    def __init__(self, address: Address, sender: str, listener: Callable[[Notices], None]) -> None:
+        self._address, self._sender, self._listener = address, sender, listener
+        self._table = f'"{address.schema}".perdure_presence'
+        self._nodes: set[str] = set()
+        self._shown: set[str] = set()
+        self._missing_since: dict[str, float] = {}
+        self._connection: Connection | None = None
+        self._turn = asyncio.Lock()
+        self._cut = asyncio.Event()
+        self._keeper: asyncio.Task[None] | None = None
+        self._closed = False
+
+    async def open(self) -> None:
+        await self._renew()
+        self._keeper = asyncio.create_task(self._keep(), name="perdure: postgres session")
+
+    async def close(self) -> None:
+        self._closed = True
+        self._drop()
+        if self._keeper is not None:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper])
+
+    async def attend(self, node: str) -> None:
+        if not self._address.pooled:
+            self._nodes.add(node)
+            await self._renew()
+
+    async def departed(self, connection: Connection, nodes: Sequence[str]) -> list[str]:
+        """Asks on another connection: to this one its own locks look free."""
+        free = await connection.fetch(
+            f"""SELECT node FROM {self._table} WHERE CASE
+                WHEN node = ANY($1) AND server_started = pg_postmaster_start_time()
+                THEN pg_try_advisory_xact_lock(lock) END""",
+            nodes,
+        )
+        now = time.monotonic()
+        self._missing_since = {row[0]: self._missing_since.get(row[0], now) for row in free}
+        return [node for node in nodes if now - self._missing_since.get(node, now) >= _GRACE]
+
+    async def _keep(self) -> None:
+        pause = 0.0
+        while True:
+            if pause:
+                await asyncio.sleep(pause)
+            else:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_CHECK_EVERY):
+                        await self._cut.wait()
+            self._cut.clear()
+            try:
+                await self._renew(check=True)
+                pause = 0.0
+            except FAILURES as error:
+                logger.debug("%s did not answer: %r", self._address.shown, error)
+                pause = min(pause * 2 or _RETRY_FASTEST, _RETRY_SLOWEST)
+
+    async def _renew(self, *, check: bool = False) -> None:
+        """Restores whatever a lost connection took with it."""
+        async with self._turn:
+            try:
+                connection = self._connection
+                if connection is None or connection.is_closed():
+                    connection = await self._connect()
+                for node in self._nodes - self._shown:
+                    await self._show(connection, node)
+                if check:
+                    await self._end_frozen(connection)
+            except BaseException:
+                self._drop()
+                raise
+
+    async def _connect(self) -> Connection:
+        self._shown.clear()
+        connection = self._connection = await connect(self._address)
+        if self._closed:
+            raise ConnectionAbortedError("it is closed")
+        connection.add_termination_listener(lambda _: self._cut.set())
+        if not self._address.pooled:
+            await connection.add_listener(self._address.schema, self._hear)
+        if self._keeper is not None:
+            self._listener(Notices(everything=True))
+        return connection
+
+    async def _show(self, connection: Connection, node: str) -> None:
+        # The lock is shared, since the server may not yet know that this node's last connection is gone.
+        await connection.execute(
+            f"""INSERT INTO {self._table} SELECT $1, lock, pg_postmaster_start_time()
+            FROM hashtextextended($2, 0) AS lock, pg_advisory_lock_shared(lock)
+            ON CONFLICT (node) DO UPDATE SET server_started = excluded.server_started""",
+            node,
+            f"perdure node {self._address.schema} {node}",
+        )
+        self._shown.add(node)
+        await connection.execute(
+            f"""DELETE FROM {self._table} WHERE CASE
+                WHEN node <> ALL($1) AND node NOT IN (SELECT id FROM "{self._address.schema}".perdure_nodes)
+                THEN pg_try_advisory_xact_lock(lock) END""",
+            list(self._nodes),
+        )
+
+    async def _end_frozen(self, connection: Connection) -> None:
+        """The server's own timeout misses a client that froze in the middle of a statement."""
+        await connection.execute(
+            """SELECT pg_terminate_backend(pid) FROM pg_catalog.pg_stat_activity
+            WHERE application_name = $1 AND datname = current_database() AND usename = session_user
+            AND wait_event_type = 'Client' AND state_change < now() - make_interval(secs => $2)""",
+            writer_name(self._address.schema),
+            FROZEN_AFTER,
+        )
+
+    def _hear(self, connection: object, pid: int, channel: str, payload: object) -> None:
+        if not self._closed and (heard := notices.heard(self._sender, str(payload))) is not None:
+            self._listener(heard)
+
+    def _drop(self) -> None:
+        if self._connection is not None:
+            self._connection.terminate()
+            self._connection = None
