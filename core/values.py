@@ -185,13 +185,13 @@ def _compare(sent: Any, got: Any, where: str, *, typed: bool) -> None:
 def _walk(sent: Any, got: Any, typed: bool, depth: int) -> None:
     """Raises `_Changed` unless `got` is `sent` again, or what an annotation made of plain JSON."""
     kind = type(sent)
-    if kind in _ATOMS:
-        if kind is int and type(got) is float and got != sent:
-            raise _Changed(f"is {sent}, which a float cannot hold exactly")
-        return
     if isinstance(sent, float) and not math.isfinite(sent):
         raise _Changed(f"is {sent}, which JSON cannot hold; use None or a string")
-    if kind is float:
+    if kind in _ATOMS or kind is float:
+        if kind is int and type(got) is float and got != sent:
+            raise _Changed(f"is {sent}, which a float cannot hold exactly")
+        if (type(got) in _ATOMS or type(got) is float) and got != sent:
+            raise _Changed(f"would come back as {got!r:.100}, not {sent!r:.100}")
         return
     pairs = _parts(sent, got, typed)
     if pairs is None:
@@ -199,7 +199,7 @@ def _walk(sent: Any, got: Any, typed: bool, depth: int) -> None:
     if depth > MAX_DEPTH:
         raise _Changed(f"is nested more than {MAX_DEPTH} deep")
     for key, left, right in pairs:
-        if type(left) is not type(right) or type(left) not in _ATOMS:
+        if type(left) is not type(right) or type(left) not in _ATOMS or left != right:
             try:
                 _walk(left, right, typed, depth + 1)
             except _Changed as changed:
@@ -218,8 +218,13 @@ def _parts(sent: Any, got: Any, typed: bool) -> typing.Iterable[tuple[Any, Any, 
         for key in sent:
             if key not in got:
                 raise _Changed(f"would lose its key {key!r}; annotate it with a type that has such keys")
+        if len(got) > len(sent):
+            raise _Changed(f"would come back with {len(got)} keys, not {len(sent)}")
         return ((key, value, got[key]) for key, value in sent.items())
     if isinstance(sent, list | tuple) and isinstance(got, list | tuple) and (alike or typed or kind is list):
+        # A named tuple fills in its defaults.
+        if len(got) != len(sent) and not hasattr(got, "_fields"):
+            raise _Changed(f"would come back with {len(got)} items, not {len(sent)}")
         return zip(range(len(sent)), sent, got, strict=False)
     if alike and (fields := _fields(sent)) is not None:
         theirs = _fields(got) or {}
