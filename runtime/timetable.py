@@ -48,13 +48,13 @@ def timetable(title: str, cron: object, every: object, zone: object, now: float)
 
     if (cron is None) == (every is None):
         raise Invalid(f"give {title} either cron or every")
-    zone = _zone_name(checks.text(zone, f"zone of {title}").strip(), title)
+    zone = _zone_name(_line(zone, f"zone of {title}"), title)
     if every is not None:
         interval = checks.seconds(every, f"every of {title}", zero=False)
         if interval < _SHORTEST:
             raise Invalid(f"every of {title} must be at least {_SHORTEST} s; got {every!r}")
         return Timetable(None, interval, zone)
-    table = Timetable(" ".join(checks.text(cron, f"cron of {title}").split()), None, zone)
+    table = Timetable(_line(cron, f"cron of {title}"), None, zone)
     try:
         first = table.after(now, now)
     except CronSimError as error:
@@ -65,6 +65,11 @@ def timetable(title: str, cron: object, every: object, zone: object, now: float)
     if first is None:
         raise Invalid(f"cron of {title} names a day that never comes: {cron!r}")
     return table
+
+
+def _line(value: object, field: str) -> str:
+    """It may have been read from a file, with a byte order mark and a line end."""
+    return " ".join(checks.text(value, field).removeprefix("\ufeff").split())
 
 
 def _zone(name: str) -> tzinfo:
