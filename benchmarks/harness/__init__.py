@@ -1,0 +1,1 @@
+"""Runs workloads in fresh processes, and reports what the rows find."""

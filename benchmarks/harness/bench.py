@@ -1,0 +1,124 @@
+"""`Bench`: gives workloads their stores and fresh processes, and takes the sides' samples in turn."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from benchmarks.harness.child import MARK, ROOT, Failed, Figures, Workload, command
+from benchmarks.harness.findings import Outcome, Row
+from tests.postgres import Cluster
+
+PEERS = ROOT / ".venv-dbos"
+PATIENCE = 150
+"""Seconds for one process, so that a hang costs a row and not the whole run."""
+
+
+class Job:
+    """A workload and its arguments. Unless they name a `store`, each sample gets an empty one.
+
+    A peer's workload is named by a string, since it cannot be imported here.
+    """
+
+    def __init__(
+        self, workload: Workload | str, *, postgres: bool = False, once: bool = False, **arguments: object
+    ) -> None:
+        self.workload, self.postgres, self.once, self.arguments = workload, postgres, once, arguments
+
+
+class Samples(dict[str, list[Figures]]):
+    """Each side's figures, one set for each of its processes."""
+
+    def of(self, figure: str) -> dict[str, list[float]]:
+        return {side: [each[figure] for each in sets] for side, sets in self.items() if figure in sets[0]}
+
+
+class Bench(contextlib.ExitStack):
+    def __init__(self, folder: Path, *, scale: float = 1.0, repeats: int = 3, temporal: bool = True) -> None:
+        super().__init__()
+        self.folder, self.scale, self.repeats = folder, scale, repeats
+        self.temporal = shutil.which("temporal") if temporal else None
+        self.versions: dict[str, str] = {}
+        """Of the peers that were used."""
+        self._numbers = itertools.count()
+        self._cluster: Cluster | None = None
+
+    def size(self, full: int, least: int = 2) -> int:
+        return max(least, round(full * self.scale))
+
+    def sqlite(self) -> str:
+        return str(self.folder / f"{next(self._numbers)}.db")
+
+    def postgres(self) -> str:
+        """An empty store in a throwaway cluster, which starts on first use."""
+        if self._cluster is None:
+            self._cluster = self.enter_context(Cluster(fsync="on", synchronous_commit="on"))
+        return str(self._cluster.new_store())
+
+    def measure(self, name: str, row: Row) -> Outcome:
+        outcome, began = Outcome(name), time.perf_counter()
+        try:
+            for finding in row(self):
+                _ = finding.value  # a ratio that cannot be taken fails its row, not the report
+                outcome.findings.append(finding)
+        except Exception as error:
+            outcome.error = str(error) if isinstance(error, Failed) else repr(error)
+        outcome.seconds = time.perf_counter() - began
+        return outcome
+
+    def compare(self, sides: Mapping[str, Job], *, repeats: int | None = None) -> Samples:
+        """The sides take turns, so that a drift in the machine's speed touches them all alike."""
+        samples = Samples({side: [] for side in sides})
+        for turn in range(repeats or self.repeats):
+            for side, job in sides.items():
+                if not (turn and job.once):
+                    samples[side].append(self.run(job))
+        return samples
+
+    def run(self, job: Job) -> Figures:
+        arguments = dict(job.arguments)
+        if "store" not in arguments:
+            arguments["store"] = self.postgres() if job.postgres else self.sqlite()
+        python = self.peer_python() if isinstance(job.workload, str) else sys.executable
+        lines = self.output(command(job.workload, arguments, python)).splitlines()
+        figures: Figures = json.loads(next(x for x in lines if x.startswith(MARK)).removeprefix(MARK))
+        return figures
+
+    def output(self, words: list[str]) -> str:
+        pipe = subprocess.PIPE
+        with subprocess.Popen(words, cwd=ROOT, stdout=pipe, stderr=pipe, text=True, process_group=0) as child:
+            try:
+                out, err = child.communicate(timeout=PATIENCE)
+            except subprocess.TimeoutExpired:
+                raise Failed(f"no end within {PATIENCE} s: {' '.join(words[1:4])}") from None
+            finally:
+                # Its group holds the workers and servers that it started.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+        if child.returncode:
+            raise Failed(
+                f"{' '.join(words[1:4])} ended with status {child.returncode}\n{err[-2000:].strip()}"
+            )
+        return out
+
+    def peer_python(self) -> str:
+        """Installs the peers on first use."""
+        python = str(PEERS / "bin" / "python")
+        if not self.versions:
+            if not os.path.exists(python):
+                self.output([sys.executable, "-m", "venv", str(PEERS)])
+            wanted = ["dbos", "temporalio"] if self.temporal else ["dbos"]
+            pip = [python, "-m", "pip", "--disable-pip-version-check"]
+            self.output([*pip, "install", "--quiet", *wanted])
+            installed = json.loads(self.output([*pip, "list", "--format=json"]))
+            self.versions = {each["name"]: each["version"] for each in installed if each["name"] in wanted}
+            if self.temporal:
+                self.versions["temporal"] = self.output([self.temporal, "--version"]).strip()
+        return python

@@ -1,0 +1,79 @@
+"""The benchmarks' workloads run and check their results, and the harness reports truly. Nothing is timed."""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import comparison, machines, nodes, scaling, waiting, workloads
+from benchmarks.harness import report
+from benchmarks.harness.bench import Bench, Job
+from benchmarks.harness.chart import chart
+from benchmarks.harness.child import ROOT, Failed
+from benchmarks.harness.findings import Finding, at_least, at_most, under
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        [(scaling.fill, {"runs": 3}), (workloads.concurrent, {"runs": 3, "crowded": True})],
+        [(workloads.parallel, {"steps": 3})],
+        [(workloads.signal, {"pauses": [0, 0.01]})],
+        [(machines.update_many, {"machines": 2, "each": 3})],
+        [(machines.age, {"updates": 5}), (machines.load, {})],
+        [(machines.add_keys, {"updates": 5})],
+        [(waiting.park, {"runs": 5, "idle": 0.01}), (waiting.boot, {})],
+        [(waiting.queue, {"runs": 20})],
+        [(nodes.recover, {"runs": 2, "survivor": False})],
+        [(nodes.share, {"nodes": 1, "runs": 2, "steps": 1})],
+    ],
+    ids=lambda stages: stages[0][0].__name__,
+)
+async def test_a_workload_passes_its_own_checks_and_gives_figures(stages, sqlite_url):
+    for workload, sizes in stages:
+        figures = await workload(sqlite_url, **sizes)
+    assert figures
+
+
+async def test_commits_are_counted(sqlite_url):
+    assert (await workloads.sequential(sqlite_url, 10))["commits"] >= 1
+
+
+async def test_a_wrong_result_fails_the_workload(sqlite_url, monkeypatch):
+    async def stuck(number):
+        return number
+
+    monkeypatch.setattr(workloads, "increment", stuck)
+    with pytest.raises(Failed, match="expected 3, found 0"):
+        await workloads.sequential(sqlite_url, 3)
+
+
+def test_a_target_is_held_against_the_ratio_of_medians():
+    samples = {"a": [1, 60, 900], "b": [2]}
+    targets = at_least(30), at_least(31), at_most(30), at_most(29), under(30)
+    verdicts = [Finding("", "", samples, target, ("a", "b")).holds for target in targets]
+    assert verdicts == [True, False, True, False, False]
+
+
+def test_a_row_that_fails_is_reported_with_what_it_had_found(tmp_path):
+    def breaks(bench):
+        yield Finding("a <b> & c", "s", {"one": [3.0]}, at_most(2))
+        bench.run(Job(comparison.bare_commits, commits=-1))
+
+    with Bench(tmp_path) as bench:
+        outcome = bench.measure("breaks", breaks)
+    [record] = report.records([outcome])
+    assert "the rows: expected (-1,), found (0,)" in record["error"]
+    assert [finding["holds"] for finding in record["findings"]] == [False]
+    assert {"a <b> & c", "breaks: failed"} <= set(ElementTree.fromstring(chart([outcome], "")).itertext())
+
+
+def test_the_command_writes_a_table_json_and_a_chart(tmp_path):
+    options = ["floor", "--scale=0.001", "--repeats=2", f"--out={tmp_path}", f"--data={tmp_path}"]
+    shown = subprocess.check_output([sys.executable, "-m", "benchmarks", *options], cwd=ROOT, text=True)
+    [floor] = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert "commits/s" in shown
+    assert len(floor["findings"][0]["sides"]["sqlite3"]["samples"]) == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["chart.svg", "results.json"]
