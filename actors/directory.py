@@ -100,6 +100,8 @@ class Directory:
             self._scheduled = bool(self._work)
             if self._scheduled:
                 self._node.loop.call_soon(self._run, context=self._context)
+            elif self._node.closing:
+                self._node.eased()
 
     def _supervise(self, actor: RunActor | None, work: Callable[[], None]) -> None:
         if actor is None:
