@@ -194,8 +194,8 @@ class Effects:
             self.timers.set(event.entity, event.due)
 
     def _step_ended(self, event: Event) -> None:
+        self.ready.pop(event.entity, None)  # after a load, a step that the log shows running is ready too
         if not self.open.steps.pop(event.entity).running:
-            self.ready.pop(event.entity, None)
             self.timers.clear(event.entity)
 
     def _wait_created(self, event: ev.WaitCreated) -> None:
