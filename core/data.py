@@ -1,7 +1,7 @@
 """A run's versioned document: JSON Merge Patch (RFC 7386), version numbers, and what gets stored."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
@@ -16,6 +16,8 @@ Json: TypeAlias = dict[str, Any]
 
 OBJECT = msgspec.json.Decoder(Json)
 _ABSENT = object()
+_ROW_WEIGHT = 256
+"""What a stored version costs besides its delta, in bytes of a whole document."""
 
 
 def merge(target: Any, patch: Any) -> Any:
@@ -35,6 +37,18 @@ def merge(target: Any, patch: Any) -> Any:
             else:
                 merged[key] = new
     return merged
+
+
+def _merge_in_place(target: Json, patch: Json) -> Json:
+    for key, value in patch.items():
+        if value is None:
+            target.pop(key, None)
+        elif isinstance(value, dict):
+            old = target.get(key)
+            target[key] = _merge_in_place(old if isinstance(old, dict) else {}, value)
+        else:
+            target[key] = value
+    return target
 
 
 def bumped(latest: Version | None, bump: Bump) -> Version:
@@ -89,7 +103,7 @@ class Document:
     So the store grows with the deltas, and loading reads at most about twice the document.
     """
 
-    __slots__ = ("_json", "changes", "taken", "value", "version", "weight")
+    __slots__ = ("_json", "_unstored", "changes", "taken", "value", "version", "weight")
 
     def __init__(self, value: Json | None = None, version: Version | None = None, weight: int = 0) -> None:
         self.value: Json = value or {}
@@ -99,6 +113,20 @@ class Document:
         """Versions that the store has refused to publish again."""
         self.weight = weight
         self._json: bytes | None = None
+        self._unstored: set[Version] = set()
+        """The versions that `changes` will make, which the store cannot know of yet."""
+
+    def load(self, value: Raw, version: Version, *, whole: bool, aside: bool) -> None:
+        """Takes the next stored version. One `aside` was published on an older line, and only adds weight."""
+        self.weight = 0 if whole and not aside else self.weight + len(value) + _ROW_WEIGHT
+        if not aside:
+            part = OBJECT.decode(value)
+            self.value = part if whole else _merge_in_place(self.value, part)
+            self.version, self._json = version, None
+
+    def has(self, version: Version) -> bool:
+        """Whether the version is known to exist. Of older ones the store is the judge."""
+        return version == self.version or version in self._unstored or version in self.taken
 
     @property
     def json(self) -> bytes:
@@ -109,9 +137,13 @@ class Document:
     def copy(self) -> Json:
         return OBJECT.decode(self.json)
 
-    def preview(self, delta: Raw, check: Callable[[bytes], object] | None) -> tuple[Json, bytes] | None:
+    def preview(
+        self, delta: Raw, check: Callable[[bytes], object] | None, *, after: Sequence[Raw] = ()
+    ) -> tuple[Json, bytes] | None:
         """The merged document and its JSON, or `None` if it equals the latest. Raises `Invalid`."""
-        merged = merge(self.value, OBJECT.decode(delta))
+        merged = self.value
+        for each in (*after, delta):
+            merged = merge(merged, OBJECT.decode(each))
         if merged is self.value:
             return None
         data = msgspec.json.encode(merged)
@@ -127,15 +159,19 @@ class Document:
         if preview is None:
             return
         self.value, self._json = preview
-        self.weight += len(delta)
+        self.weight += len(delta) + _ROW_WEIGHT
         whole = self.version is None or self.weight >= len(self._json)
         if whole:
             self.weight = 0
         self.version = bumped(self.version, bump)
-        self.changes.append(Change(Raw(self._json) if whole else delta, whole, bump, entity=entity))
+        self._add(Change(Raw(self._json) if whole else delta, whole, bump, entity=entity), self.version)
 
     def publish(self, version: Version, value: Raw) -> None:
-        self.changes.append(Change(value, whole=True, version=version))
-        self.taken += (version,)
-        if self.version is None or version > self.version:
-            self.value, self._json, self.version, self.weight = OBJECT.decode(value), None, version, 0
+        self._add(Change(value, whole=True, version=version), version)
+        self.load(value, version, whole=True, aside=self.version is not None and version < self.version)
+
+    def _add(self, change: Change, version: Version) -> None:
+        if not self.changes:
+            self._unstored.clear()
+        self.changes.append(change)
+        self._unstored.add(version)

@@ -1,14 +1,11 @@
-"""What a machine does with a request, by its kind and the mutex; and what a payload stores."""
+"""What a machine does with a request: one table, by the request's kind and the machine's mode."""
 
-from enum import Enum, auto
-from typing import Any
+from enum import Enum, IntEnum, auto
 
-import msgspec
-from msgspec import Raw
-
-from perdure.core.errors import Invalid
-from perdure.core.values import NULL
-from perdure.machines.parts import On
+from perdure.actors.behaviour import Letter
+from perdure.core import events as ev
+from perdure.core.ledger.requests import Kind
+from perdure.machines.place import Place
 
 
 class Request(Enum):
@@ -21,49 +18,71 @@ class Request(Enum):
     UNCONDITIONAL = auto()
     """`update` and `publish`."""
     REENTRY = auto()
-    """A task's result, a timer, a subflow's end, recovery, the first transition."""
+    """A task's result, a timer, a subflow's end, a retry, the first transition."""
+
+
+class Mode(IntEnum):
+    PENDING = 0
+    """It has no state yet."""
+    WAITING = 1
+    BEHIND = 2
+    """Waiting, with earlier sends or updates still to be dealt with."""
+    BUSY = 3
+    CLOSING = 4
+    """It has been stopped and is cleaning up, or has ended in this turn."""
 
 
 class Verdict(Enum):
-    TAKE_MUTEX = auto()
-    REFUSE = auto()
-    WAIT_ITS_TURN = auto()
-    STOP_THE_CHAIN = auto()
-    BESIDE_THE_CHAIN = auto()
+    TAKE = auto()
+    """It is judged now, and takes the mutex."""
+    QUEUE = auto()
+    """It waits for the mutex, and is judged then."""
+    BESIDE = auto()
+    """It is applied beside the chain, and leaves the mutex alone."""
+    STOP = auto()
+    """The chain stops."""
     GO_ON = auto()
+    BUSY = auto()
+    """Refused, as are the two below."""
+    EARLY = auto()
+    LATE = auto()
 
 
-ADMISSION: dict[Request, tuple[Verdict, Verdict]] = {
-    # kind                  while waiting             while busy
-    Request.NORMAL:         (Verdict.TAKE_MUTEX,       Verdict.REFUSE),
-    Request.QUEUED:         (Verdict.WAIT_ITS_TURN,    Verdict.WAIT_ITS_TURN),
-    Request.BYPASS:         (Verdict.STOP_THE_CHAIN,   Verdict.STOP_THE_CHAIN),
-    Request.UNCONDITIONAL:  (Verdict.BESIDE_THE_CHAIN, Verdict.BESIDE_THE_CHAIN),
-    Request.REENTRY:        (Verdict.GO_ON,            Verdict.GO_ON),
+TAKE, QUEUE, BESIDE, STOP, GO_ON, BUSY, EARLY, LATE = Verdict
+
+ADMISSION: dict[Request, tuple[Verdict, Verdict, Verdict, Verdict, Verdict]] = {
+    #                       pending  waiting  behind  busy    closing
+    Request.NORMAL:        (EARLY,   TAKE,    TAKE,   BUSY,   LATE),
+    Request.QUEUED:        (QUEUE,   TAKE,    QUEUE,  QUEUE,  LATE),
+    Request.BYPASS:        (STOP,    STOP,    STOP,   STOP,   STOP),
+    Request.UNCONDITIONAL: (BESIDE,  BESIDE,  BESIDE, BESIDE, LATE),
+    Request.REENTRY:       (GO_ON,   GO_ON,   GO_ON,  GO_ON,  GO_ON),
 }  # fmt: skip
 
-
-def delta_of(transition: On, payload: Raw) -> tuple[Raw, Raw | None]:
-    """The payload as its declared type holds it, and the delta that it stores. Raises `Invalid`."""
-    where = f"the payload of transition {transition.name!r}"
-    if transition.payload is None:
-        if payload != NULL:
-            raise Invalid(f"transition {transition.name!r} takes no payload; declare one with On(payload=…)")
-        return NULL, None
-    checked = transition.payload.encode(transition.payload.decode(payload, where), where)
-    value = _only_set(msgspec.json.decode(checked), msgspec.json.decode(payload))
-    if transition.into is not None:
-        value = {transition.into: value}
-    elif value is None:
-        return checked, None
-    elif not isinstance(value, dict):
-        raise Invalid(
-            f"{where} is not an object, so it cannot be merged at the root; give the transition into="
-        )
-    return checked, Raw(msgspec.json.encode(value))
+EVENT_REQUESTS: dict[type[ev.Event], Request] = {
+    ev.StopRequested: Request.BYPASS,
+    ev.RunStarted: Request.REENTRY,
+    ev.RunRetried: Request.REENTRY,
+    ev.StepCompleted: Request.REENTRY,
+    ev.StepFailed: Request.REENTRY,
+    ev.WaitCompleted: Request.REENTRY,
+    ev.ChildCompleted: Request.REENTRY,
+    ev.ChildFailed: Request.REENTRY,
+}
+"""The requests that arrive as events. Any other event only records what the machine has said."""
 
 
-def _only_set(declared: Any, sent: Any) -> Any:
-    if not isinstance(declared, dict) or not isinstance(sent, dict):
-        return declared
-    return {key: _only_set(value, sent[key]) for key, value in declared.items() if key in sent}
+def request_of(kind: Kind, letter: Letter) -> Request:
+    if kind is not Kind.SEND:
+        return Request.UNCONDITIONAL
+    return Request.QUEUED if letter.queue else Request.NORMAL
+
+
+def mode_of(place: Place, *, ended: bool) -> Mode:
+    if ended or place.stopping is not None:
+        return Mode.CLOSING
+    if place.busy:
+        return Mode.BUSY
+    if place.state is None:
+        return Mode.PENDING
+    return Mode.BEHIND if place.sends or place.updates or place.update else Mode.WAITING

@@ -1,19 +1,19 @@
 """Moves a machine as far as it can go without an event: transition, autos, updates, ending."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import Raw
 
-from perdure.actors.behaviour import Answer, Command, Origin, Reply
+from perdure.actors.behaviour import Answer, Origin, Reply
 from perdure.core import checks
 from perdure.core import events as ev
-from perdure.core.errors import Error, Invalid, NotFound, RunTimeout, WrongState
+from perdure.core.errors import Error, Invalid, RunTimeout, WrongState
 from perdure.core.failures import Failure, capture, rebuild
 from perdure.core.values import NULL
-from perdure.machines import tasks
-from perdure.machines.admission import delta_of
-from perdure.machines.parts import State, Task
+from perdure.machines import judging, tasks
+from perdure.machines.outbox import Outbox, answer_of
+from perdure.machines.parts import Catch, State, Task
 from perdure.machines.place import Flight, OpenSubflow, Place, Queued, Stage, Stopping, Work
 from perdure.steps import Step
 
@@ -27,9 +27,8 @@ class Chain:
     def __init__(self, machine: "Machine", place: Place, origin: Origin) -> None:
         self.machine, self.place, self.document = machine, place, origin.document
         self.run, self._parent = origin.run, origin.parent
-        self.outbox: dict[int, Command] = {}
-        """A cancellation's key is its entity, negated, since the entity may yet end by itself."""
-        self._serial = 0
+        self.outbox = Outbox()
+        self.say, self.reply = self.outbox.say, self.outbox.reply
         self.ending: ev.Event | None = None
         self.now = 0.0
         self.position = 0
@@ -37,18 +36,6 @@ class Chain:
     @property
     def state(self) -> State:
         return self.machine._states[self.place.state or self.machine._initial]
-
-    def say(self, command: Command) -> None:
-        self._serial += 1
-        self.outbox[self._serial] = command
-
-    def reply(self, request: Queued, outcome: Answer | Error) -> None:
-        """Answers a request that was accepted earlier, or refuses it after all."""
-        letter = request.letter
-        if isinstance(outcome, Error):
-            self.say(ev.MessageRefused(request.message, checks.printable(str(outcome))))
-        if letter.wait or (letter.sender is not None and isinstance(outcome, Error)):
-            self.say(Reply(request.message, answer_of(outcome), letter.sender))
 
     def proceed(self) -> None:
         while self.ending is None:
@@ -78,6 +65,8 @@ class Chain:
     def _fly(self, flight: Flight) -> bool:
         place = self.place
         if not self._work(flight.work):
+            if flight is not place.flight:  # a task could not be issued, and a catch has taken over
+                self._spin()
             return flight is not place.flight or self.ending is not None
         updating = place.update is not None or bool(place.updates)
         if flight.to is None:
@@ -88,6 +77,8 @@ class Chain:
         elif flight.stage <= Stage.ENTER:
             if self.machine._states[flight.to].final and updating:
                 return False
+            if place.state is None and self.document.version is not None:
+                self.machine._check_document(self.document.json)  # a start by name had no schema at hand
             self._drop_effects()
             place.state = flight.to
             self.say(ev.StateEntered(flight.to))
@@ -118,14 +109,15 @@ class Chain:
         """Of the state that is being left."""
         place = self.place
         for entity in place.timers:
-            self.outbox[-entity] = ev.WaitCancelled(entity=entity)
+            self.outbox.cancel(ev.WaitCancelled(entity=entity))
         if place.subflow is not None:
-            self.outbox[-place.subflow.entity] = ev.ChildCancelled(entity=place.subflow.entity)
+            self.outbox.cancel(ev.ChildCancelled(entity=place.subflow.entity))
         place.timers, place.rung, place.armed, place.subflow = {}, [], False, None
 
     def _next_transition(self) -> bool:
         place, state = self.place, self.state
         if place.caught is not None:
+            self._spin()
             to, place.caught = place.caught, None
             self.begin("catch", to)
         elif place.recheck and self._take_auto(state):
@@ -139,7 +131,7 @@ class Chain:
             request = place.sends.pop(0)
             try:
                 if (forward := self.send(request, accepted=True)) is not None:
-                    self._forward(request, forward)
+                    self.reply(request, forward)
             except Error as refusal:
                 self.reply(request, refusal)
         else:
@@ -151,12 +143,13 @@ class Chain:
         oldest = place.update[0] if place.update is not None else next(iter(place.updates), None)
         return float("inf") if oldest is None else oldest.arrival
 
-    def _forward(self, request: Queued, forward: Answer) -> None:
-        letter = request.letter
-        if letter.wait:
-            self.reply(request, forward)
-        elif forward.child is not None:
-            self.say(ev.MessageSent(forward.child, "send", request.message, letter.name, letter.payload))
+    def _spin(self) -> None:
+        """Counts a transition that needed no event, since a loop of them would never end the turn."""
+        self.place.spins += 1
+        if self.place.spins >= MAX_SPINS:
+            self.place.spins = 0
+            where = f"the loop passes state {self.state.name!r}"
+            raise Invalid(f"{MAX_SPINS:,} autos or catches in a row ran no step; {where}")
 
     def _take_auto(self, state: State) -> bool:
         place = self.place
@@ -164,12 +157,7 @@ class Chain:
             data = self.document.copy()
             for index, auto in enumerate(state.autos):
                 if auto.when is None or auto.when(data):
-                    place.spins += 1
-                    if place.spins >= MAX_SPINS:
-                        place.spins = 0
-                        raise Invalid(
-                            f"{MAX_SPINS:,} autos in a row ran no task; the loop passes state {state.name!r}"
-                        )
+                    self._spin()
                     place.recheck = False
                     self.begin("auto", auto.to, f"{state.name!r} auto {index}")
                     return True
@@ -200,42 +188,26 @@ class Chain:
 
     def send(self, request: Queued, *, accepted: bool) -> Answer | None:
         """Takes the mutex for a transition, or says which child it is for. A refusal is raised."""
-        state, name, subflow = self.state, request.letter.name or "", self.place.subflow
-        shared = self.machine._shared_in(state)
-        transition = shared.get(name) or (state.on.get(name) if subflow is None else None)
-        if transition is None:
-            if subflow is not None and subflow.machine:
-                return Answer(child=subflow.id, forward=True)
-            raise self._no_transition(name, [*shared, *(state.on if subflow is None else ())])
-        payload, delta = delta_of(transition, request.letter.payload)
-        try:
-            allowed = transition.when is None or transition.when(self.document.copy())
-        except Exception as error:
-            raise WrongState(f"the guard of transition {name!r} raised {error!r}") from None
-        if not allowed:
-            raise WrongState(
-                f"the guard of transition {name!r} does not allow it in state {state.name!r} now"
-            )
+        state, letter, subflow = self.state, request.letter, self.place.subflow
+        name = letter.name or ""
+        transition = judging.choose(self.machine, state, subflow, name)
+        if isinstance(transition, Answer):
+            # Once nobody waits for the answer, the machine itself must pass the request on.
+            if transition.child is None or letter.wait or not (accepted or letter.sender):
+                return transition
+            self.say(ev.MessageSent(transition.child, "send", request.message, name, letter.payload))
+            return None
+        payload, delta = judging.delta_of(transition, letter.payload)
+        judging.check_guard(transition, state, self.document)
         if delta is not None:
             self.document.update(delta, transition.bump, self.machine._check_document)
         if not accepted:
             self.say(ev.TransitionAccepted(name, request.message))
-        listed = f"on {name}" if name in shared else f"{state.name!r} on {name}"
+        listed = f"{state.name!r} on {name}" if name in state.on else f"on {name}"
         self.begin(name, None if subflow is not None else transition.to or state.name, listed, payload)
-        if request.letter.wait:
+        if letter.wait:
             self.place.resters.append((request.message, False))
         return None
-
-    def _no_transition(self, name: str, allowed: list[str]) -> Error:
-        machine = self.machine
-        takes = ", ".join(map(repr, allowed)) or "none"
-        if name in machine._shared or any(name in state.on for state in machine._states.values()):
-            return WrongState(
-                f"state {self.place.state!r} does not allow transition {name!r}; it takes {takes}"
-            )
-        return NotFound(
-            f"{machine._title} has no transition {name!r}; state {self.place.state!r} takes {takes}"
-        )
 
     # Updates
 
@@ -322,11 +294,11 @@ class Chain:
             self.document.update(delta, "patch", self.machine._check_document)
 
     def task_failed(self, work: Work, entity: int, failure: Failure, attempt: int | None = None) -> None:
-        if self.ending is not None:
-            return
         place, task, catch = self.place, self.task(work, entity), self._catch(failure)
-        if catch is None or (catch.to is not None and place.stopping is not None):
-            self.fail(failure, task.name if isinstance(task, Step) else None, attempt)
+        if self.ending is not None or catch is None or (catch.to is not None and place.stopping is not None):
+            work.unissued.insert(0, entity)
+            if self.ending is None:
+                self.fail(failure, task.name if isinstance(task, Step) else None, attempt)
             return
         del work.open[entity]
         if catch.to is None:
@@ -347,7 +319,7 @@ class Chain:
         else:
             self.place.subflow, self.place.recheck, self.place.caught = None, True, catch.to
 
-    def _catch(self, failure: Failure) -> Any:
+    def _catch(self, failure: Failure) -> Catch | None:
         error = rebuild(failure)
         return next(
             (each for each in self.state.catch + self.machine._catch if isinstance(error, each.error_types)),
@@ -358,19 +330,19 @@ class Chain:
         for entity in work.open:
             if entity not in work.unissued:
                 kind = ev.StepCancelled if isinstance(self.task(work, entity), Step) else ev.ChildCancelled
-                self.outbox[-entity] = kind(entity=entity)
+                self.outbox.cancel(kind(entity=entity))
 
     # Endings
 
     def stop(self, how: str, reason: str | None) -> None:
         """The chain and the update in flight stay as they are, for a retry; their effects are cancelled."""
         place = self.place
-        if self.ending is not None:
+        if self.ending is not None or (place.stopping is not None and how != "timeout"):
             return
         for work in self.works():
             self._cancel(work)
         if place.stopping is None and place.subflow is not None:
-            self.outbox[-place.subflow.entity] = ev.ChildCancelled(entity=place.subflow.entity)
+            self.outbox.cancel(ev.ChildCancelled(entity=place.subflow.entity))
         begun = place.state is not None or place.flight is not None
         listed = "" if not begun else "cancel" if how == "discard" else how
         place.stopping = Stopping(how, reason, self._here(), Work(listed))
@@ -393,9 +365,8 @@ class Chain:
 
     def fail(self, failure: Failure, step: str | None = None, attempt: int | None = None) -> None:
         stopping = self.place.stopping
-        self._end(
-            ev.RunFailed(failure, self._here() if stopping is None else stopping.setback, step, attempt)
-        )
+        setback = stopping.setback if stopping is not None and stopping.how == "timeout" else self._here()
+        self._end(ev.RunFailed(failure, setback, step, attempt))
 
     def _here(self) -> ev.Setback:
         return ev.Setback(self.position, self.place.entities)
@@ -422,13 +393,12 @@ class Chain:
         return WrongState(f"run {self.run!r} is {status}, and takes no more messages")
 
     def retried(self) -> None:
-        place = self.place
-        place.stopping = None
+        """Goes on where it failed. A clean-up that failed is finished, unless it was the timeout's."""
+        place, self.ending = self.place, None
+        if place.stopping is not None and (place.stopping.how == "timeout" or not place.stopping.work.open):
+            self._cancel(place.stopping.work)
+            place.stopping = None
         for work in self.works():
             work.unissued = list(work.open)
-        if place.subflow is not None:
+        if place.subflow is not None and place.stopping is None:
             self._open_subflow(place.subflow)
-
-
-def answer_of(outcome: Answer | Error) -> Answer:
-    return outcome if isinstance(outcome, Answer) else Answer(outcome.code, checks.printable(str(outcome)))

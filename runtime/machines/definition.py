@@ -12,9 +12,9 @@ from perdure.core.checks import Duration
 from perdure.core.data import OBJECT, encode_object
 from perdure.core.errors import Invalid
 from perdure.core.signature import NO_ARGUMENTS
-from perdure.core.values import canonical, shape_of
+from perdure.core.values import canonical
 from perdure.machines.interpreter import Interpreter
-from perdure.machines.parts import Catch, Groups, On, Spawn, State, Tasks, by_name, catches, groups
+from perdure.machines.parts import Catch, Groups, On, Spawn, State, Tasks, by_name, catches, groups, shape
 from perdure.startable import Outline, Startable
 
 
@@ -52,10 +52,11 @@ class Machine(Startable):
             raise Invalid(f"states of {title} must be a list of one State or more")
         self._states: dict[str, State] = {}
         for state in states:
-            if self._states.setdefault(state.name, state) is not state or states.count(state) > 1:
+            if state.name in self._states:
                 raise Invalid(f"{title} has two states named {state.name!r}")
+            self._states[state.name] = state
         self._initial = states[0].name
-        self._schema = None if schema is None else shape_of(schema)
+        self._schema = None if schema is None else shape(schema, f"schema of {title}")
         self._shared = by_name(shared, f"shared of {title}")
         self._catch = catches(catch, title)
         named = {"update": on_update, "cancel": on_cancel, "complete": on_complete, "timeout": on_timeout}

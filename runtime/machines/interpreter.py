@@ -9,12 +9,13 @@ from msgspec import Raw
 from perdure.actors.behaviour import Answer, Command, Divergence, Invocation, Letter, Origin, Reply
 from perdure.core import events as ev
 from perdure.core.checks import MAX_VALUE_BYTES
-from perdure.core.errors import Busy, Duplicate, Error, WrongState
+from perdure.core.errors import Busy, Duplicate, Error, Invalid, WrongState
 from perdure.core.failures import capture
 from perdure.core.ledger.requests import Gate, Kind
 from perdure.machines import tasks
-from perdure.machines.admission import ADMISSION, Request, Verdict
-from perdure.machines.chain import Chain, answer_of
+from perdure.machines.admission import ADMISSION, EVENT_REQUESTS, Mode, Verdict, mode_of, request_of
+from perdure.machines.chain import Chain
+from perdure.machines.outbox import answer_of
 from perdure.machines.place import PLACE, Place, Queued, Stage, Work
 from perdure.steps import Step
 
@@ -23,22 +24,6 @@ if TYPE_CHECKING:
 
 MAX_QUEUED = 1000
 """Past this, callers on this node wait in the mailbox, since the queues are part of every snapshot."""
-
-_REQUESTS = {
-    ev.StopRequested: Request.BYPASS,
-    **dict.fromkeys(
-        (
-            ev.RunStarted,
-            ev.RunRetried,
-            ev.StepCompleted,
-            ev.StepFailed,
-            ev.WaitCompleted,
-            ev.ChildCompleted,
-            ev.ChildFailed,
-        ),
-        Request.REENTRY,
-    ),
-}
 
 
 class Interpreter:
@@ -61,13 +46,14 @@ class Interpreter:
     def full(self) -> bool:
         return len(self._place.updates) + len(self._place.sends) >= MAX_QUEUED
 
-    def _verdict(self, request: Request) -> Verdict:
-        return ADMISSION[request][self.busy]
+    @property
+    def _mode(self) -> Mode:
+        return mode_of(self._place, ended=self._chain.ending is not None)
 
     def apply(self, event: ev.Event, position: int) -> bool:
         chain, place = self._chain, self._place
         chain.position, chain.now = position, max(chain.now, event.at)
-        request = _REQUESTS.get(type(event))
+        request = EVENT_REQUESTS.get(type(event))
         if request is None:
             if isinstance(event, ev.RunCreated):
                 place.secret = event.secret
@@ -76,10 +62,10 @@ class Interpreter:
             ):
                 place.subflow.id = event.id
             return True
-        if self._verdict(request) is Verdict.STOP_THE_CHAIN:
+        if ADMISSION[request][self._mode] is Verdict.STOP:
             assert isinstance(event, ev.StopRequested)
             chain.stop(event.how, event.reason)
-        elif chain.outbox.pop(-event.entity, None) is None:  # else it ended as it was being cancelled
+        elif not chain.outbox.withdraw(event.entity):  # else it ended as it was being cancelled
             self._reenter(event)
         chain.proceed()
         return True
@@ -90,7 +76,6 @@ class Interpreter:
             if place.stopping is None:
                 chain.begin("start", self._machine._initial, stage=Stage.ENTER)
         elif isinstance(event, ev.RunRetried):
-            chain.ending = None
             chain.retried()
         elif event.entity in place.timers:
             place.rung.append(place.timers.pop(event.entity))
@@ -100,7 +85,7 @@ class Interpreter:
             return
         elif isinstance(event, ev.StepCompleted | ev.ChildCompleted):
             chain.task_finished(work, event.entity, event.result)
-        elif isinstance(event, ev.StepFailed) and event.discard and place.stopping is None:
+        elif isinstance(event, ev.StepFailed) and event.discard and self._mode is not Mode.CLOSING:
             del work.open[event.entity]
             chain.stop("discard", event.error.message)
         elif isinstance(event, ev.StepFailed | ev.ChildFailed):
@@ -129,8 +114,6 @@ class Interpreter:
         place.arrivals += 1
         outcome: Answer | Error | None
         try:
-            if chain.ending is not None or place.stopping is not None:
-                raise chain.finished()
             outcome = self._admit(kind, Queued(message, letter, place.arrivals))
         except Error as refusal:
             outcome = refusal
@@ -141,46 +124,54 @@ class Interpreter:
 
     def _admit(self, kind: Kind, request: Queued) -> Answer | None:
         """The answer, if it is known now. A refusal is raised, and has stored nothing."""
-        chain, place, letter = self._chain, self._place, request.letter
+        chain, letter = self._chain, request.letter
         if kind is Kind.PROBE:
-            if not self.busy:
-                return chain.at_rest()
-            place.resters.append((request.message, True))
-            return None
-        sort = (
-            Request.UNCONDITIONAL
-            if kind is not Kind.SEND
-            else Request.QUEUED
-            if letter.queue
-            else Request.NORMAL
-        )
-        verdict = self._verdict(sort)
-        if verdict is Verdict.REFUSE:
-            raise Busy(f"run {chain.run!r} has a transition in flight; send again later, or with queue=True")
-        if verdict is Verdict.TAKE_MUTEX:
-            if place.state is None:
+            return self._probe(request)
+        match ADMISSION[request_of(kind, letter)][self._mode]:
+            case Verdict.TAKE:
+                return chain.send(request, accepted=False)
+            case Verdict.QUEUE:
+                self._place.sends.append(request)
+                chain.say(ev.TransitionAccepted(letter.name or "", request.message, queued=True))
+                return None
+            case Verdict.BESIDE:
+                return self._publish(letter) if kind is Kind.PUBLISH else self._accept_update(request)
+            case Verdict.BUSY:
+                raise Busy(
+                    f"run {chain.run!r} has a transition in flight; send again later, or with queue=True"
+                )
+            case Verdict.EARLY:
                 raise WrongState(f"run {chain.run!r} has not begun; send again later, or with queue=True")
-            return chain.send(request, accepted=False)
-        if verdict is Verdict.WAIT_ITS_TURN:
-            place.sends.append(request)
-            chain.say(ev.TransitionAccepted(letter.name or "", request.message, queued=True))
-        elif kind is Kind.PUBLISH:
-            return self._publish(letter)
-        else:
-            if (
-                self._machine._schema is not None
-                or len(letter.payload) + len(chain.document.json) > MAX_VALUE_BYTES
-            ):
-                chain.document.preview(letter.payload, self._machine._check_document)
-            place.updates.append(request)
-            chain.say(ev.UpdateAccepted(request.message))
+            case _:
+                raise chain.finished()
+
+    def _probe(self, request: Queued) -> Answer | None:
+        """Asks for nothing but an answer once the machine rests."""
+        if self._chain.ending is not None:
+            raise self._chain.finished()
+        if not self.busy:
+            return self._chain.at_rest()
+        self._place.resters.append((request.message, True))
+        return None
+
+    def _accept_update(self, request: Queued) -> Answer | None:
+        """A sender that does not wait can hear of a wrong delta only now."""
+        document, line, check = self._chain.document, self._place.updates, self._machine._check_document
+        delta = request.letter.payload
+        if self._machine._schema is not None or len(delta) + len(document.json) > MAX_VALUE_BYTES:
+            try:
+                document.preview(delta, check)
+            except Invalid:  # it may build on the updates that are ahead of it
+                document.preview(delta, check, after=[each.letter.payload for each in line])
+        line.append(request)
+        self._chain.say(ev.UpdateAccepted(request.message))
         return None
 
     def _publish(self, letter: Letter) -> Answer:
         document, version = self._chain.document, letter.version
         assert version is not None
         name = ".".join(map(str, version))
-        if version in document.taken or version == document.version:
+        if document.has(version):
             raise Duplicate(f"run {self._chain.run!r} has a version {name} already; publish under another")
         self._machine._check_document(bytes(letter.payload))
         document.publish(version, letter.payload)
@@ -193,8 +184,7 @@ class Interpreter:
         if last:
             # Only now does a transition that was sent move, so others of the same instant find it busy.
             chain.proceed()
-        commands = list(chain.outbox.values())
-        chain.outbox.clear()
+        commands = chain.outbox.take_all()
         return [*commands, chain.ending] if last and chain.ending is not None else commands
 
     def gates(self) -> list[Gate]:

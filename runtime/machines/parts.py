@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 from perdure.core import checks
 from perdure.core.checks import Duration
-from perdure.core.data import Bump, Json, check_bump
+from perdure.core.data import Bump, Json, check_bump, encode_object
 from perdure.core.errors import Invalid
-from perdure.core.values import shape_of
+from perdure.core.values import Shape, encode_set_fields, shape_of
 from perdure.startable import Startable
 from perdure.steps import Step
 
@@ -27,6 +27,9 @@ PARENT = _Parent.PARENT
 Target: TypeAlias = Literal[_Parent.PARENT] | Callable[[Json], str]
 Guard: TypeAlias = Callable[[Json], object]
 
+_TYPE_MODULES = ("types", "typing", "typing_extensions")
+"""Where annotations that are not classes come from: unions, literals, `list[int]`."""
+
 
 class Spawn:
     """A task that starts an independent child, and stores its id under `into`.
@@ -42,27 +45,24 @@ class Spawn:
         key: str | Callable[[Json], str] | None = None,
         into: str | Callable[[Json], str] | None = None,
     ) -> None:
-        self.definition, self.input = _definition(definition, "Spawn"), input
-        self.key = key if key is None or callable(key) else checks.text(key, "Spawn's key")
-        self.into = into if into is None or callable(into) else checks.text(into, "Spawn's into")
+        self.definition, self.input = _definition(definition, "Spawn"), _setting(input, "Spawn's input")
+        self.key = None if key is None else _setting(key, "Spawn's key", checks.text)
+        self.into = None if into is None else _setting(into, "Spawn's into", checks.text)
 
 
 class Send:
     """A task that queues a transition at another machine, and does not wait. `payload` may be a function."""
 
     def __init__(self, target: Target, name: str, payload: object = None) -> None:
-        self.target, self.name, self.payload = (
-            _target(target, "Send"),
-            checks.text(name, "Send's name"),
-            payload,
-        )
+        self.target, self.name = _target(target, "Send"), checks.text(name, "Send's name")
+        self.payload = _setting(payload, f"the payload of Send({name!r})", encode_set_fields)
 
 
 class Update:
     """A task that queues an update at another machine, and does not wait. `delta` may be a function."""
 
     def __init__(self, target: Target, delta: object) -> None:
-        self.target, self.delta = _target(target, "Update"), delta
+        self.target, self.delta = _target(target, "Update"), _setting(delta, "Update's delta", encode_object)
 
 
 Task: TypeAlias = Step[..., Any] | Spawn | Send | Update
@@ -90,13 +90,16 @@ class On:
         place = f"On({name!r})"
         self.to = None if to is None else checks.text(to, f"to of {place}")
         self.tasks = groups(tasks, f"tasks of {place}")
-        self.payload = None if payload is None else shape_of(payload)
+        self.payload = None if payload is None else shape(payload, f"payload of {place}")
         self.into = None if into is None else checks.text(into, f"into of {place}")
         if into is not None and payload is None:
             raise Invalid(f"{place} has into= but no payload=; declare the payload's type")
         self.when = _function(when, f"when of {place}")
         self.bump = check_bump(bump, f"bump of {place}")
-        self.only = None if only is None else (only,) if isinstance(only, str) else tuple(only)
+        if only is not None and not isinstance(only, Iterable):
+            raise Invalid(f"only of {place} must be a list of states' names, not {only!r}")
+        names = [only] if isinstance(only, str) else only
+        self.only = None if names is None else tuple(checks.text(each, f"only of {place}") for each in names)
 
 
 class Auto:
@@ -115,9 +118,8 @@ class After:
         self, duration: Duration | Callable[[Json], Duration], to: str, *, tasks: Tasks = ()
     ) -> None:
         self.to = checks.text(to, "to of an After")
-        self.duration = (
-            duration if callable(duration) else checks.seconds(duration, f"duration of After(to={to!r})")
-        )
+        field = f"duration of After(to={to!r})"
+        self.duration = _setting(duration, field) if callable(duration) else checks.seconds(duration, field)
         self.tasks = groups(tasks, f"tasks of After(to={to!r})")
 
 
@@ -127,7 +129,7 @@ class Subflow:
     def __init__(
         self, definition: Startable, *, input: object = None, output: Callable[[Any], object] | None = None
     ) -> None:
-        self.definition, self.input = _definition(definition, "Subflow"), input
+        self.definition, self.input = _definition(definition, "Subflow"), _setting(input, "Subflow's input")
         self.output = _function(output, "Subflow's output")
 
 
@@ -177,6 +179,8 @@ class State:
 
 
 def by_name(transitions: Iterable[On], place: str) -> dict[str, On]:
+    if not isinstance(transitions, Iterable):
+        raise Invalid(f"{place} must be a list of On, not {transitions!r}")
     named: dict[str, On] = {}
     for transition in transitions:
         if not isinstance(transition, On):
@@ -212,6 +216,24 @@ def catches(catch: Catch | Sequence[Catch], place: str) -> tuple[Catch, ...]:
     return found
 
 
+def shape(annotation: object, field: str) -> Shape:
+    if not isinstance(annotation, type) and type(annotation).__module__ not in _TYPE_MODULES:
+        raise Invalid(f"{field} must be a type, such as a dataclass or dict, not {annotation!r}")
+    try:
+        return shape_of(annotation)
+    except Invalid as error:
+        raise Invalid(f"{field}: {error}") from None
+
+
+def _setting(value: object, field: str, check: Callable[[Any, str], object] | None = None) -> Any:
+    """A value, or a function of the data that gives one."""
+    if callable(value):
+        return _function(value, field)
+    if check is not None:
+        check(value, field)
+    return value
+
+
 def _definition(definition: object, owner: str) -> Startable:
     if not isinstance(definition, Startable):
         raise Invalid(f"{owner} takes a machine or a workflow, not {definition!r}")
@@ -223,6 +245,7 @@ def _target(target: Target, owner: str) -> Target:
         raise Invalid(
             f"{owner}'s target must be PARENT or a function from the data to a run id, not {target!r}"
         )
+    _setting(target, f"{owner}'s target")
     return target
 
 

@@ -1,0 +1,69 @@
+"""Which transition a `send` names, whether the state and its guard allow it, and what its payload stores."""
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Raw
+
+from perdure.actors.behaviour import Answer
+from perdure.core.data import Document
+from perdure.core.errors import Invalid, NotFound, WrongState
+from perdure.core.values import NULL
+from perdure.machines.parts import On, State
+from perdure.machines.place import OpenSubflow
+
+if TYPE_CHECKING:
+    from perdure.machines.definition import Machine
+
+
+def choose(machine: "Machine", state: State, subflow: OpenSubflow | None, name: str) -> On | Answer:
+    """The transition, or the answer that sends the caller on to the subflow. A refusal is raised."""
+    allowed = machine._shared_in(state) | (state.on if subflow is None else {})
+    if name in allowed:
+        return allowed[name]
+    known = name in machine._shared or any(name in each.on for each in machine._states.values())
+    takes = ", ".join(map(repr, allowed)) or "none"
+    during = "" if subflow is None else " while its subflow is open"
+    refusal = f"state {state.name!r} does not allow transition {name!r}{during}; it takes {takes}"
+    if subflow is not None and subflow.machine:
+        return Answer(reason=refusal if known else "", child=subflow.id, forward=True)
+    if known:
+        raise WrongState(refusal)
+    raise NotFound(f"{machine._title} has no transition {name!r}; state {state.name!r} takes {takes}")
+
+
+def check_guard(transition: On, state: State, document: Document) -> None:
+    try:
+        allowed = transition.when is None or bool(transition.when(document.copy()))
+    except Exception as error:
+        raise WrongState(f"the guard of transition {transition.name!r} raised {error!r}") from None
+    if not allowed:
+        raise WrongState(
+            f"the guard of transition {transition.name!r} does not allow it in state {state.name!r} now"
+        )
+
+
+def delta_of(transition: On, payload: Raw) -> tuple[Raw, Raw | None]:
+    """The payload as its declared type holds it, and the delta that it stores. Raises `Invalid`."""
+    where = f"the payload of transition {transition.name!r}"
+    if transition.payload is None:
+        if payload != NULL:
+            raise Invalid(f"transition {transition.name!r} takes no payload; declare one with On(payload=…)")
+        return NULL, None
+    checked = transition.payload.encode(transition.payload.decode(payload, where), where)
+    value = _only_set(msgspec.json.decode(checked), msgspec.json.decode(payload))
+    if transition.into is not None:
+        value = {transition.into: value}
+    elif value is None:
+        return checked, None
+    elif not isinstance(value, dict):
+        raise Invalid(
+            f"{where} is not an object, so it cannot be merged at the root; give the transition into="
+        )
+    return checked, Raw(msgspec.json.encode(value))
+
+
+def _only_set(declared: Any, sent: Any) -> Any:
+    if not isinstance(declared, dict) or not isinstance(sent, dict):
+        return declared
+    return {key: _only_set(value, sent[key]) for key, value in declared.items() if key in sent}

@@ -1,0 +1,61 @@
+"""The sender's side of `send`: down to the deepest open subflow, and back up as subflows end."""
+
+from perdure.actors.behaviour import Answer, Letter
+from perdure.actors.node import Node
+from perdure.core.errors import NotFound, WrongState
+from perdure.core.ledger.queries import Listing
+from perdure.core.ledger.requests import Kind
+
+
+async def send(node: Node, run: str, letter: Letter, id: str | None) -> None:
+    """Returns once the transition is accepted or, if the letter waits, once all that it set off rests."""
+    path, gone, refusal = [run], set[str](), ""
+    while True:
+        try:
+            answer = await node.send(path[-1], Kind.SEND, letter, id)
+        except (WrongState, NotFound) as error:
+            if len(path) > 1 and path[-1] not in gone and await _has_ended(node, path[-1]):
+                gone.add(path.pop())  # it has ended since its parent named it
+                await _probe(node, path[-1], after_its_mail=True)
+                continue
+            if isinstance(error, NotFound) and refusal:  # the name is known further up
+                raise WrongState(refusal) from None
+            raise
+        if not answer.forward or answer.child is None:
+            break
+        path.append(answer.child)
+        refusal = answer.reason or refusal
+    if letter.wait and (answer.child is not None or len(path) > 1):
+        await _await_rest(node, path)
+
+
+async def _await_rest(node: Node, path: list[str]) -> None:
+    """Follows the open subflows down, and comes back up from each that has ended."""
+    seen, climbing = set(path), False
+    while path:
+        answer = await _probe(node, path[-1], after_its_mail=climbing)
+        climbing = answer is None
+        if answer is None:
+            path.pop()
+        elif answer.child is None or answer.child in seen:
+            return
+        else:
+            path.append(answer.child)
+            seen.add(answer.child)
+
+
+async def _probe(node: Node, run: str, *, after_its_mail: bool) -> Answer | None:
+    """Waits until the machine rests. `None` if it has ended.
+
+    A message with an id goes through the inbox, and so comes after the news of a child's end, which the
+    owner may not have heard of yet.
+    """
+    try:
+        return await node.send(run, Kind.PROBE, Letter(), node.host.new_id() if after_its_mail else None)
+    except (WrongState, NotFound):
+        return None
+
+
+async def _has_ended(node: Node, run: str) -> bool:
+    rows, _ = await node.storage.read(Listing([("id", "=", run)], 1))
+    return not rows or rows[0].status.finished
