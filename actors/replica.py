@@ -50,6 +50,15 @@ def documents(rows: Sequence[DataRow], codec: Codec) -> Iterator[tuple[DataRow, 
         yield row, value
 
 
+def document_of(rows: Sequence[DataRow], codec: Codec) -> Document:
+    """The last version of a chain, at a cost that is linear in its deltas."""
+    document = Document()
+    for row in rows:
+        value, aside = codec.unpack(row.value, BOXED).value, row.aside and row is not rows[-1]
+        document.load(value, row.version, whole=row.base == row.number, aside=aside)
+    return document
+
+
 class Replica:
     """Call it from a loop callback: from Python 3.14, a body cannot run inside another task."""
 
@@ -66,11 +75,7 @@ class Replica:
         self.at = events[-1].at if events else 0.0
         self.retried = RunRetried in map(type, events[len(events) - (row.head - row.settled) :])
         self.effects = Effects(snapshot.effects if snapshot else None)
-        self.document = Document()
-        for version, value in documents(stored.data, codec) if stored.data else ():
-            if not version.aside:
-                weight = 0 if version.base == version.number else self.document.weight + len(version.value)
-                self.document = Document(value, version.version, weight)
+        self.document = document_of(stored.data, codec)
         origin = Origin(
             row.id, row.parent, self.document, entries, row.settled, snapshot.behaviour if snapshot else None
         )

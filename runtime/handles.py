@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 from perdure import retrying, views
 from perdure.actors.behaviour import Letter
 from perdure.actors.node import Node
-from perdure.actors.replica import BOXED, documents, events_of
+from perdure.actors.replica import BOXED, document_of, documents, events_of
 from perdure.actors.watch import Ended
 from perdure.core import checks, history
 from perdure.core import events as ev
@@ -21,6 +21,7 @@ from perdure.core.ledger.mail import no_run
 from perdure.core.ledger.records import RunRow
 from perdure.core.ledger.requests import Delete, Halt, Kind
 from perdure.core.values import PLAIN, encode_set_fields
+from perdure.machines import routing
 from perdure.signals import Signal, encode_signal
 from perdure.startable import Startable
 from perdure.views import Chunk, DataVersion, Diagram, Event, RunInfo
@@ -150,8 +151,7 @@ class Run(Generic[R_co]):
         stored = await self._read(queries.Versions(self.id, prefix))
         if not stored.data:
             raise NotFound(f"run {self.id!r} has no data" + (f" of version {version}" if prefix else " yet"))
-        *_, (row, data) = documents(stored.data, self._node.codec)
-        return views.version_of(row, data, stored.row)
+        return views.version_of(stored.data[-1], document_of(stored.data, self._node.codec).value, stored.row)
 
     async def history(self, *, last: int | None = None) -> list[DataVersion]:
         """The versions of its document, oldest first: all, or the `last` few. They share unchanged parts."""
@@ -195,41 +195,8 @@ class MachineRun(Run[R_co]):
         letter = Letter(
             name, encode_set_fields(payload, f"the payload of transition {name!r}"), wait=wait, queue=queue
         )
-        node, id, target, gone = self._node, message_id(id), self.id, set()
-        while True:
-            try:
-                answer = await node.send(target, Kind.SEND, letter, id)
-            except WrongState:
-                # The subflow may have ended since its parent named it.
-                if (
-                    target == self.id
-                    or target in gone
-                    or not (await Run(self._runtime, target, None).info()).status.finished
-                ):
-                    raise
-                gone.add(target)
-                target = self.id
-                continue
-            if not answer.forward or answer.child is None:
-                break
-            target = answer.child
-        if wait and (answer.child is not None or target != self.id):
-            await self._subflows_at_rest()
+        await routing.send(self._node, self.id, letter, message_id(id))
         return await self.info()
-
-    async def _subflows_at_rest(self) -> None:
-        """Follows the open subflows down, and comes back up from each that has ended."""
-        path, seen = [self.id], {self.id}
-        while path:
-            try:
-                child = (await self._node.send(path[-1], Kind.PROBE, Letter())).child
-            except (WrongState, NotFound):
-                path.pop()
-                continue
-            if child is None or child in seen:
-                return
-            path.append(child)
-            seen.add(child)
 
     async def update(
         self, delta: object, *, bump: Bump = "none", wait: bool = True, id: str | None = None
