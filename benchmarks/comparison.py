@@ -41,7 +41,9 @@ def _sides(bench: Bench, workload: Workload, **arguments: object) -> dict[str, J
         "DBOS": Job(f"benchmarks.peers.on_dbos:{workload.__name__}", **arguments),
     }
     if bench.temporal and not arguments.get("postgres"):
-        sides["Temporal"] = Job(f"benchmarks.peers.on_temporal:{workload.__name__}", once=True, **arguments)
+        sides["Temporal"] = Job(
+            f"benchmarks.peers.on_temporal:{workload.__name__}", once=True, optional=True, **arguments
+        )
     return sides
 
 

@@ -70,6 +70,20 @@ def test_a_row_that_fails_is_reported_with_what_it_had_found(tmp_path):
     assert {"a <b> & c", "breaks: failed"} <= set(ElementTree.fromstring(chart([outcome], "")).itertext())
 
 
+def test_an_optional_side_that_fails_marks_its_row_and_leaves_the_other_side(tmp_path):
+    def two_sides(bench):
+        sides = {
+            "broken": Job(comparison.bare_commits, optional=True, commits=-1),
+            "sound": Job(comparison.bare_commits, commits=1),
+        }
+        yield Finding("", "", bench.compare(sides).of("rate"))
+
+    with Bench(tmp_path, repeats=1) as bench:
+        outcome = bench.measure("two sides", two_sides)
+    assert "ended with status 1" in outcome.error
+    assert list(outcome.findings[0].samples) == ["sound"]
+
+
 def test_the_command_writes_a_table_json_and_a_chart(tmp_path):
     options = ["floor", "--scale=0.001", "--repeats=2", f"--out={tmp_path}", f"--data={tmp_path}"]
     shown = subprocess.check_output([sys.executable, "-m", "benchmarks", *options], cwd=ROOT, text=True)

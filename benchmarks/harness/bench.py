@@ -24,13 +24,21 @@ PATIENCE = 150
 class Job:
     """A workload and its arguments. Unless they name a `store`, each sample gets an empty one.
 
-    A peer's workload is named by a string, since it cannot be imported here.
+    A peer's workload is named by a string, since it cannot be imported here. An `optional` side
+    is one that no target needs: if it fails, its row is marked as failed but keeps the other sides.
     """
 
     def __init__(
-        self, workload: Workload | str, *, postgres: bool = False, once: bool = False, **arguments: object
+        self,
+        workload: Workload | str,
+        *,
+        postgres: bool = False,
+        once: bool = False,
+        optional: bool = False,
+        **arguments: object,
     ) -> None:
-        self.workload, self.postgres, self.once, self.arguments = workload, postgres, once, arguments
+        self.workload, self.arguments = workload, arguments
+        self.postgres, self.once, self.optional = postgres, once, optional
 
 
 class Samples(dict[str, list[Figures]]):
@@ -49,6 +57,7 @@ class Bench(contextlib.ExitStack):
         """Of the peers that were used."""
         self._numbers = itertools.count()
         self._cluster: Cluster | None = None
+        self._errors: list[str] = []
 
     def size(self, full: int, least: int = 2) -> int:
         return max(least, round(full * self.scale))
@@ -63,23 +72,32 @@ class Bench(contextlib.ExitStack):
         return str(self._cluster.new_store())
 
     def measure(self, name: str, row: Row) -> Outcome:
-        outcome, began = Outcome(name), time.perf_counter()
+        outcome, began, self._errors = Outcome(name), time.perf_counter(), []
         try:
             for finding in row(self):
                 _ = finding.value  # a ratio that cannot be taken fails its row, not the report
                 outcome.findings.append(finding)
         except Exception as error:
-            outcome.error = str(error) if isinstance(error, Failed) else repr(error)
+            self._errors.append(str(error) if isinstance(error, Failed) else repr(error))
+        outcome.error = "\n".join(self._errors) or None
         outcome.seconds = time.perf_counter() - began
         return outcome
 
     def compare(self, sides: Mapping[str, Job], *, repeats: int | None = None) -> Samples:
         """The sides take turns, so that a drift in the machine's speed touches them all alike."""
-        samples = Samples({side: [] for side in sides})
+        samples = Samples()
         for turn in range(repeats or self.repeats):
             for side, job in sides.items():
-                if not (turn and job.once):
-                    samples[side].append(self.run(job))
+                if turn and job.once:
+                    continue
+                try:
+                    figures = self.run(job)
+                except Failed as error:
+                    if not job.optional:
+                        raise
+                    self._errors.append(str(error))
+                else:
+                    samples.setdefault(side, []).append(figures)
         return samples
 
     def run(self, job: Job) -> Figures:
