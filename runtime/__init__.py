@@ -35,6 +35,7 @@ from perdure.core.errors import (
 from perdure.core.retry import Retry, RetryAfter
 from perdure.core.status import Status
 from perdure.encrypted import Encrypted
+from perdure.failover import Failover
 from perdure.handles import MachineRun, Run
 from perdure.limits import Limit, Rate
 from perdure.machines.definition import Machine
@@ -73,6 +74,7 @@ __all__ = [
     "Encrypted",
     "Error",
     "Event",
+    "Failover",
     "HeartbeatTimeout",
     "Hook",
     "HookConflict",
