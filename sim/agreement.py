@@ -1,0 +1,144 @@
+"""Checks that a workflow's body is a function of its log: on every pass, and on a cold replay at the end."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from perdure.actors.behaviour import Command, Divergence, Origin
+from perdure.actors.replica import Replica
+from perdure.core import events as ev
+from perdure.core import history
+from perdure.core.codec import Codec
+from perdure.core.ledger.queries import Stored
+from perdure.core.ledger.records import LogRow, RunRow
+from perdure.sim.director import EPOCH, Director
+from perdure.sim.invariants import label
+from perdure.sim.monitor import describe
+from perdure.startable import Startable
+from perdure.workflows.calls import Consumer, StepConsumer
+from perdure.workflows.replayer import Replayer
+
+_HINT = "Keep time.time(), random and outside state in steps, or use now(), rng() and new_uuid()"
+
+
+class Agreement:
+    """Remembers what the first pass did after each prefix of a log."""
+
+    def __init__(self, director: Director, codec: Codec) -> None:
+        self._director, self._codec = director, codec
+        self._prefixes: dict[tuple[object, bytes], tuple[int, list[str]]] = {}
+
+    def watched(self, definition: Startable) -> Any:
+        return definition if definition._machine else _Definition(self, definition)
+
+    def compare(self, title: str, prefix: object, event: ev.Event, reaction: list[str]) -> int:
+        """Returns the name of the prefix that ends with this event."""
+        key = prefix, msgspec.json.encode(event)
+        name, first = self._prefixes.setdefault(key, (len(self._prefixes), reaction))
+        if reaction != first:
+            one, other = (
+                [each for each in a if each not in b] for a, b in ((first, reaction), (reaction, first))
+            )
+            self.disagree(
+                f"after {describe(event)}, one pass over {title} had {_list(one)} and another had "
+                f"{_list(other)}. {_HINT}"
+            )
+        return name
+
+    def disagree(self, detail: str) -> None:
+        if not any(violation.rule == "agreement" for violation in self._director.violations):
+            self._director.violate("agreement", detail)
+
+    def replay_cold(self, definition: Startable, row: RunRow, log: Sequence[ev.Event]) -> None:
+        """A fresh node must derive the same ending from the log, and find nothing left to do."""
+        entries = history.effective(log)
+        position, ending = next(((at, e) for at, e in entries if type(e) in ev.ENDINGS), (len(log) + 1, None))
+        if isinstance(ending, ev.RunFailed | ev.RunCancelled):
+            if isinstance(ending, ev.RunFailed) and ending.setback is None:
+                self._director.violate("corrupted", f"{label(row)}: {ending.error}")
+            if ending.setback is None or ending.setback.position == position:
+                return  # it was ended from outside its body
+        stored = Stored(row, [LogRow(row.seq, position - 1, self._codec.pack(log[: position - 1]))])
+        replica = Replica(self.watched(definition), stored, self._codec)
+        try:
+            while not replica.replay():
+                pass
+            derived = [_outcome(command) for command in replica.behaviour.commands(last=True)]
+        except Divergence as divergence:
+            derived = [f"a divergence ({divergence})"]
+        finally:
+            replica.behaviour.close()
+        recorded = [] if ending is None else [_outcome(ending)]
+        if derived != recorded:
+            self._director.violate(
+                "cold replay",
+                f"{label(row)} has {_list(recorded)}, but a replay of its log gives {_list(derived)}",
+            )
+
+
+class _Definition:
+    def __init__(self, agreement: Agreement, definition: Startable) -> None:
+        self._agreement, self._definition = agreement, definition
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._definition, name)
+
+    def _behave(self, origin: Origin) -> "_Pass":
+        replayer = self._definition._behave(origin)
+        assert isinstance(replayer, Replayer)
+        return _Pass(self._agreement, replayer, self._definition)
+
+
+class _Pass:
+    """One pass over a run. It stands in for the replayer, and reports what follows each event."""
+
+    def __init__(self, agreement: Agreement, replayer: Replayer, definition: Startable) -> None:
+        self._agreement, self._replayer, self._title = agreement, replayer, definition._title
+        self._prefix: object = definition
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._replayer, name)
+
+    def apply(self, event: ev.Event, position: int) -> bool:
+        replayer = self._replayer
+        calls, clock = replayer.calls, replayer.loop.clock
+        first = calls.next
+        if not replayer.apply(event, position):
+            if (replayer.loop.clock, calls.next) != (clock, first):
+                self._agreement.disagree(
+                    f"{self._title} skipped a copy of {describe(event)}, yet it moved on"
+                )
+            return False
+        reaction = [f"the clock at {replayer.loop.clock - EPOCH!r} s"]
+        reaction += [_call(calls.open[entity]) for entity in range(first, calls.next) if entity in calls.open]
+        if (ending := replayer.life.ending()) is not None:
+            reaction.append(_outcome(ending))
+        self._prefix = self._agreement.compare(self._title, self._prefix, event, reaction)
+        return True
+
+
+def _call(consumer: Consumer) -> str:
+    command = consumer.command
+    if isinstance(consumer, StepConsumer) and not consumer.invocation.step._check_args:
+        return describe(command)
+    if isinstance(command, ev.WaitCreated):
+        return f"{describe(command)} until {command.due - EPOCH!r} s"
+    values = (getattr(command, field, None) for field in ("workflow", "args", "token", "changes", "delta"))
+    return " ".join([describe(command), *(_text(value) for value in values if value is not None)])
+
+
+def _outcome(command: Command) -> str:
+    if not isinstance(command, ev.Event):
+        return type(command).__name__.lower()
+    if isinstance(command, ev.RunCompleted):
+        return f"run_completed {_text(command.result)}"
+    return describe(command)
+
+
+def _text(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _list(items: Sequence[str]) -> str:
+    return ", ".join(item if len(item) <= 200 else f"{item[:200]}…" for item in items) or "nothing"

@@ -1,0 +1,122 @@
+"""The data that all simulated nodes share: the memory store's tables, with a past and a choice of log."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import attrs
+
+from perdure.core.codec import Codec
+from perdure.core.events import EVENTS, Event, HookReceived
+from perdure.core.ledger import requests as q
+from perdure.core.ledger.commit import commit
+from perdure.core.ledger.queries import Query, Stored
+from perdure.core.ledger.records import LogRow, RunRow
+from perdure.core.ledger.tables import LOG, RUNS
+from perdure.sim.fold import Fold
+from perdure.storage.memory import MemoryTables, _decode
+from perdure.storage.store import finish_now
+
+T = TypeVar("T")
+LogKind: TypeAlias = Literal["append-only", "mint-ordered"]
+
+_REMEMBERED = 6
+"""Commits that a stale read can be behind."""
+
+
+@attrs.define
+class Life:
+    """One run, as the simulation has seen it committed. `continue_as_new` empties its log."""
+
+    row: RunRow
+    fold: Fold
+    events: list[Event] = attrs.Factory(list)
+    minted: list[int] = attrs.Factory(list)
+    """For each event, when its writer made it."""
+
+
+@attrs.define
+class Change:
+    """What one commit did to one run."""
+
+    life: Life
+    before: RunRow | None
+    events: list[Event] = attrs.Factory(list)
+
+
+class Database(MemoryTables):
+    def __init__(self, clock: Callable[[], float], codec: Codec, fence: bool, log: LogKind) -> None:
+        super().__init__(clock)
+        self.codec, self.fence, self.mint_ordered = codec, fence, log == "mint-ordered"
+        self.lives: dict[str, Life] = {}
+        self.version = 0
+        self.mint = itertools.count().__next__
+        self._posted: dict[str, int] = {}
+        self._past: deque[list[tuple[Any, Any, Any]]] = deque(maxlen=_REMEMBERED)
+
+    def apply(self, requests: Sequence[q.Request[Any]], minted: int) -> tuple[q.Committed, list[Change]]:
+        self.now, self._undo = self._clock(), []
+        try:
+            committed = finish_now(commit(self, requests, fence=self.fence))
+        except BaseException:
+            _rewind(self._undo)
+            raise
+        self.version += 1
+        self._past.append(self._undo)
+        for request in requests:
+            if isinstance(request, q.Post):
+                self._posted.setdefault(request.id, minted)
+        return committed, self._changes(minted)
+
+    def read_as_of(self, version: int, query: Query[T]) -> T:
+        """Answers as of an earlier commit, or of the earliest that it remembers."""
+        undone = [_rewind(undo) for undo in itertools.islice(reversed(self._past), self.version - version)]
+        try:
+            return self.read(query)
+        finally:
+            for redo in reversed(undone):
+                _rewind(redo)
+
+    def log(self, life: Life, length: int | None = None) -> list[Event]:
+        """The run's events, or the first `length` that were committed, in the order that a reader gets."""
+        events = life.events[:length]
+        if not self.mint_ordered or life.row.machine:
+            return events
+        return [events[index] for index in sorted(range(len(events)), key=life.minted.__getitem__)]
+
+    def show(self, stored: Stored, events: Sequence[Event]) -> None:
+        """Puts these in place of the log that was read."""
+        stored.log = [LogRow(stored.row.seq, len(events), self.codec.pack(events))]
+
+    def _changes(self, minted: int) -> list[Change]:
+        runs, log = self._rows[RUNS], self._rows[LOG]
+        changes: dict[int, Change] = {}
+        for key in dict.fromkeys(key for rows, key, _ in self._undo if rows is runs):
+            if key not in runs.records:
+                self.lives = {id: life for id, life in self.lives.items() if life.row.seq != key[0]}
+                continue
+            [row] = _decode(RUNS, [runs.records[key]])
+            life = self.lives.get(row.id)
+            if life is None or life.row.seq != row.seq:
+                life = self.lives[row.id] = Life(row, Fold(row.machine))
+                changes[row.seq] = Change(life, None)
+            else:
+                changes[row.seq], life.row = Change(life, life.row), row
+        written = {key for rows, key, _ in self._undo if rows is log and key in log.records}
+        for entry in _decode(LOG, [log.records[key] for key in sorted(written)]):
+            change, events = changes[entry.run], self.codec.unpack(entry.events, EVENTS)
+            life = change.life
+            if entry.position == len(events) and life.events:
+                life.fold, life.events, life.minted = Fold(life.row.machine), [], []
+            change.events += events
+            for event in events:
+                made = self._posted.get(event.message, minted) if isinstance(event, HookReceived) else minted
+                life.events.append(event)
+                life.minted.append(max(made, life.minted[0]) if life.minted else made)
+        return list(changes.values())
+
+
+def _rewind(undo: list[tuple[Any, Any, Any]]) -> list[tuple[Any, Any, Any]]:
+    """Returns what would take the tables forward again."""
+    return [(rows, key, rows.set(key, record)) for rows, key, record in reversed(undo)]

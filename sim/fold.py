@@ -1,0 +1,200 @@
+"""What one run's log implies, worked out from the names of its events alone.
+
+It shares no table and no code with the replayer or the ledger, so that it cannot share their mistakes.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from perdure.core.events import type_name
+from perdure.core.ledger.records import RunRow
+
+_OPENS = {"step_created", "wait_created", "hook_created", "child_created"}
+_ONE_OFF = {"attr_set", "data_updated", "payload_rejected", "hook_conflict"}
+_CONTINUES = {"step_started", "step_retrying", "hook_received", "child_started"}
+_UNDONE_BY_RETRY = ("_failed", "_cancelled", "_retrying", "_disposed", "_conflict")
+ENDINGS = {f"run_{status}": status for status in ("completed", "failed", "cancelled", "discarded")}
+
+
+class Fold:
+    def __init__(self, machine: bool) -> None:
+        self.machine = machine
+        self.length = 0
+        self.attributes: dict[str, str] = {}
+        self.state: str | None = None
+        self.problems: list[str] = []
+        self.retried = False
+        self._history: list[tuple[int, Any]] = []
+        self._reset()
+
+    def _reset(self) -> None:
+        self.created: Any = None
+        self.started = False
+        self.ending: Any = None
+        self.deadline: float | None = None
+        self.open: dict[int, Any] = {}
+        """Each unfinished entity, with the event that made it."""
+        self.ended: set[int] = set()
+        self._ready_at: dict[int, float] = {}
+        self._seen: set[tuple[object, ...]] = set()
+        self._busy = self._in_flight = False
+
+    def add(self, event: Any, *, behind: bool = False) -> bool:
+        """Says whether the event is a copy. `behind` says that its writer had not seen the whole log."""
+        self.length += 1
+        name = type_name(event)
+        if name == "run_retried":
+            self._retry(event)
+            return False
+        copy = self._take(name, event, behind)
+        if not copy:
+            self._history.append((self.length, event))
+            if name == "attr_set" and (event.entity or event.step in self.open):
+                merged = {**self.attributes, **event.changes}
+                self.attributes = {key: value for key, value in merged.items() if value is not None}
+            elif name == "run_created":
+                self.attributes = dict(event.attributes)
+        return copy
+
+    def _take(self, name: str, event: Any, behind: bool) -> bool:
+        if (self.created is None) != (name == "run_created"):
+            self._complain(name, "a log begins with its one run_created")
+        if self.ending is not None or event.entity in self.ended:
+            return True
+        if (mark := _mark(name, event)) is not None:
+            # A step that was handed back starts its attempt again, and that is no copy.
+            if mark in self._seen and (behind or name != "step_started"):
+                return True
+            self._seen.add(mark)
+        if event.entity:
+            self._of_entity(name, event)
+        else:
+            self._of_run(name, event)
+        return False
+
+    def _of_entity(self, name: str, event: Any) -> None:
+        entity, made = event.entity, self.open.get(event.entity)
+        if not self.started:
+            self._complain(name, "the run has not started")
+        if name in _OPENS or name in _ONE_OFF:
+            if made is not None:
+                self._complain(name, f"entity {entity} is already a {type_name(made)}")
+            elif name in _ONE_OFF:
+                self.ended.add(entity)
+            else:
+                self.open[entity] = event
+                if name == "step_created" and not event.gated:
+                    self._ready_at[entity] = -math.inf
+        elif made is None or type_name(made).split("_")[0] != name.split("_")[0]:
+            if not (self.machine and self.retried):  # a machine's retry goes by its snapshot, not its log
+                self._complain(name, f"entity {entity} was never created as such")
+        elif name == "step_started":
+            self._ready_at[entity] = -math.inf
+        elif name == "step_retrying":
+            self._ready_at[entity] = math.inf if made.gated else event.due
+        elif name not in _CONTINUES:
+            if name == "wait_completed" and not made.sleep and event.at < made.due:
+                self._complain(name, f"it is {made.due - event.at:g} s early")
+            if name == "step_completed" and ("step_started", entity) not in self._seen:
+                self._complain(name, "the step never started")
+            del self.open[entity]
+            self._ready_at.pop(entity, None)
+            self.ended.add(entity)
+        if name == "step_started":
+            self._seen.add((name, entity))
+
+    def _of_run(self, name: str, event: Any) -> None:
+        if name == "run_created":
+            self.created = event
+        elif name == "run_started":
+            self.started, self.deadline = True, event.deadline
+        elif name == "stop_requested" and event.how == "timeout":
+            self.deadline = None
+        elif name in ENDINGS:
+            self.ending = event
+        elif name == "state_entered":
+            self.state, self._in_flight = event.state, False
+        elif name == "transition_accepted" and self._busy and not event.queued:
+            self._complain(name, "another transition holds the mutex")
+        elif name == "transition_started":
+            if self._in_flight and event.trigger != "catch":
+                self._complain(name, "another transition is in flight")
+            self._busy, self._in_flight = True, event.to is not None
+        elif name == "machine_rested":
+            if self._in_flight:
+                self._complain(name, "a transition is in flight")
+            self._busy = False
+
+    def _retry(self, retried: Any) -> None:
+        if self.ending is None:
+            self._complain("run_retried", "the run had not ended")
+        self.retried, setback = True, retried.setback
+
+        def stands(position: int, event: Any) -> bool:
+            name = type_name(event)
+            if self.machine:
+                return name in ("run_created", "run_started")
+            if position < setback.position:
+                return True
+            if event.entity:
+                return event.entity <= setback.entities and not name.endswith(_UNDONE_BY_RETRY)
+            return name in ("hook_received", "run_started")
+
+        self._history = [entry for entry in self._history if stands(*entry)]
+        self._reset()
+        for _, event in self._history:
+            self._take(type_name(event), event, False)
+        self.deadline = retried.deadline
+        self._seen = {mark for mark in self._seen if mark[0] != "step_retrying"}
+        self._ready_at = {entity: -math.inf for entity in self._ready_at if not self.open[entity].gated}
+
+    def _complain(self, name: str, why: str) -> None:
+        self.problems.append(f"{name} at position {self.length}: {why}")
+
+    @property
+    def tokens(self) -> dict[int, str]:
+        """By the entity of each hook that holds one."""
+        if self.ending is not None and getattr(self.ending, "setback", True) is not None:
+            return {}
+        if self.ending is not None and type_name(self.ending) != "run_failed":
+            return {}
+        return {entity: made.token for entity, made in self.open.items() if type_name(made) == "hook_created"}
+
+    def due(self, gated: bool) -> float:
+        """By when someone must look at the run. `gated` says that it may be standing in line."""
+        if not self.started:
+            return math.inf if gated else self.created.start_at or -math.inf
+        waits = [made.due for made in self.open.values() if type_name(made) == "wait_created"]
+        return min(self.deadline or math.inf, math.inf, *waits, *self._ready_at.values())
+
+    def differences(self, row: RunRow, now: float) -> Iterator[str]:
+        """Where the run's row is not what its log implies."""
+        if self.ending is not None:
+            expected = [ENDINGS[type_name(self.ending)]]
+        else:
+            expected = ["busy", "waiting"] if self.started else ["pending", "busy"]
+            due, wake_at = self.due(row.gated), math.inf if row.wake_at is None else row.wake_at
+            if wake_at > max(due, now):
+                when = "now" if due <= now else f"in {due - now:g} s"
+                wakes = "never" if row.wake_at is None else f"in {wake_at - now:g} s"
+                yield f"it has work {when}, but wakes {wakes}"
+        if row.status not in expected:
+            yield f"its status is {row.status}, where the log implies {' or '.join(expected)}"
+        if row.attributes != self.attributes:
+            yield f"its attributes are {row.attributes}, where the log implies {self.attributes}"
+        if row.state != self.state:
+            yield f"its state is {row.state!r}, where the log implies {self.state!r}"
+        if (hooks := sorted(filter(None, row.names.values()))) != sorted(self.tokens):
+            yield f"it holds the tokens of hooks {hooks}, where the log implies {sorted(self.tokens)}"
+
+
+def _mark(name: str, event: Any) -> tuple[object, ...] | None:
+    """What an event shares with its copies, and with no other."""
+    if name in _OPENS or name in ("run_started", "child_started"):
+        return name, event.entity
+    if name in ("hook_received", "update_accepted", "transition_accepted"):
+        return name, event.message
+    if name == "step_started":
+        return name, event.entity, event.attempt
+    return (name, event.entity, event.attempt, event.crashes) if name == "step_retrying" else None

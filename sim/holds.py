@@ -1,0 +1,146 @@
+"""What a script can do to the store: hold a commit before or after its effect, and hide an event."""
+
+import asyncio
+from collections.abc import Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from perdure.core import events as ev
+from perdure.core.codec import Codec
+from perdure.core.errors import Invalid
+from perdure.core.ledger import requests as q
+from perdure.core.ledger.queries import Stored
+from perdure.sim.database import Database
+
+if TYPE_CHECKING:
+    from perdure.sim.nodes import SimNode
+
+_WRITES = {q.Take: "claim", q.Release: "release", q.Halt: "run_cancelled", q.Revive: "run_retried"}
+_KNOWN = {str(kind.__struct_config__.tag) for kind in ev.RULES} | {*q.Kind, *_WRITES.values()}
+
+
+def _known(event: str) -> str:
+    if event not in _KNOWN:
+        raise Invalid(f"{event!r} is no event type, kind of mail, 'claim' or 'release'")
+    return event
+
+
+@attrs.frozen
+class Pattern:
+    """An event type, a kind of mail, `claim` or `release`; of any run or of one, and of a step or signal."""
+
+    event: str = attrs.field(converter=_known)
+    name: str | None = None
+    run: str | None = None
+
+    def __str__(self) -> str:
+        return self.event if self.name is None else f"{self.event} of {self.name}"
+
+    def fits(self, run: str, event: ev.Event, log: Sequence[ev.Event]) -> bool:
+        """`log` holds the event that made the entity, which has its name."""
+        if ev.type_name(event) != self.event or self.run not in (None, run):
+            return False
+        named = [each for each in log if each.entity == event.entity] if event.entity else []
+        return self.name is None or any(getattr(each, "name", None) == self.name for each in (event, *named))
+
+    def is_in(self, requests: Sequence[q.Request[Any]], database: Database) -> bool:
+        for request in requests:
+            run = getattr(request, "run", None) or getattr(request, "id", "")
+            if isinstance(request, q.Append | q.Create):
+                events = list(_events(request, database.codec))
+                log = database.lives[run].events + events if run in database.lives else events
+                if any(self.fits(run, event, log) for event in events):
+                    return True
+                continue
+            name = request.kind if isinstance(request, q.Post) else _WRITES.get(type(request))
+            if name == self.event and (not run or self.run in (None, run)):
+                return True
+        return False
+
+
+def _events(request: q.Append | q.Create, codec: Codec) -> Iterator[ev.Event]:
+    if isinstance(request, q.Create):
+        blobs = [request.events]
+    else:
+        extras = request.extras or q.Extras()
+        blobs = [blob for _, blob in request.entries] + [ask.won for ask in extras.asks]
+        blobs += [blob for claim in extras.claims for blob in (claim.won, claim.lost)]
+    for blob in blobs:
+        yield from codec.unpack(blob, ev.EVENTS)
+
+
+class Hold:
+    """Stops the first commit that fits, and with it that node's later ones. Await it to know that it has.
+
+    Awaiting gives the node that is held, or `None` for the scenario's own client.
+    """
+
+    def __init__(self, pattern: Pattern, after: bool, only: "SimNode | None", skip: int) -> None:
+        self.pattern, self.after, self.only, self.skip = pattern, after, only, skip
+        self.reached: asyncio.Future[SimNode | None] = asyncio.get_running_loop().create_future()
+        self.released = False
+        self._gate: asyncio.Future[None] | None = None
+
+    def __str__(self) -> str:
+        writer = "a writer" if self.only is None else self.only.name
+        return f"the hold of {writer} {'after' if self.after else 'before'} {self.pattern}"
+
+    def __await__(self) -> "Generator[Any, None, SimNode | None]":
+        return asyncio.shield(self.reached).__await__()
+
+    def release(self) -> None:
+        self.released = True
+        if self._gate is not None and not self._gate.done():
+            self._gate.set_result(None)
+
+    def catches(
+        self, node: "SimNode | None", after: bool, requests: Sequence[q.Request[Any]], database: Database
+    ) -> bool:
+        if self.reached.done() or self.released or after != self.after or self.only not in (None, node):
+            return False
+        if not self.pattern.is_in(requests, database):
+            return False
+        self.skip -= 1
+        return self.skip < 0
+
+    async def keep(self, node: "SimNode | None") -> None:
+        self._gate = asyncio.get_running_loop().create_future()
+        self.reached.set_result(node)
+        await self._gate
+
+
+class Veil:
+    """Hides an event or a letter from one node's loads, until it is lifted or a write shows the node up.
+
+    On the append-only log all that follows is hidden too, as every read is a prefix. The mint-ordered log
+    leaves a hole.
+    """
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+        self.lifted = False
+        self.reads = 0
+        """How many loads it has changed."""
+
+    def lift(self) -> None:
+        self.lifted = True
+
+    def cover(self, stored: Stored, database: Database) -> None:
+        row, pattern = stored.row, self.pattern
+        if self.lifted or row.ending or pattern.run not in (None, row.id):
+            return
+        log = [event for entry in stored.log for event in database.codec.unpack(entry.events, ev.EVENTS)]
+        cut = next((index for index, event in enumerate(log) if pattern.fits(row.id, event, log)), None)
+        letter = next((index for index, mail in enumerate(stored.mail) if mail.kind == pattern.event), None)
+        if cut is not None and database.mint_ordered:
+            database.show(stored, log[:cut] + log[cut + 1 :])
+        elif cut is not None:
+            database.show(stored, log[:cut])
+            row.head, row.turn, row.settled = cut, row.turn - 1, min(row.settled, cut)
+        elif letter is not None:
+            row.mailed, row.knocked = row.taken + letter, letter > 0
+            del stored.mail[letter:]
+        else:
+            return
+        self.reads += 1

@@ -1,0 +1,169 @@
+"""Watches each commit, each answer and each start of a step: it writes the timeline and checks the rules
+that the store's final contents could not show."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from perdure.actors.attempt import Attempt
+from perdure.core import events as ev
+from perdure.core.ledger import requests as q
+from perdure.core.ledger.records import NodeRow
+from perdure.core.ledger.tables import MAIL
+from perdure.sim.database import Change, Database, Life
+from perdure.sim.director import Director
+from perdure.sim.invariants import label
+from perdure.storage.store import finish_now
+
+
+class Execution(NamedTuple):
+    """One time that a step's function began to run."""
+
+    step: str
+    run: str
+    node: str
+    attempt: int
+    entity: int
+
+
+class Copy(NamedTuple):
+    """A duplicate in a log, with the node that wrote it."""
+
+    type: str
+    run: str
+    node: str
+    position: int
+
+
+class Monitor:
+    def __init__(self, director: Director, database: Database) -> None:
+        self._director, self._database = director, database
+        self.executions: list[Execution] = []
+        self.copies: list[Copy] = []
+        self.refusals: list[tuple[str, str]] = []
+        """The node and the reason, for each append that was refused or was `behind`."""
+        self._starts: Counter[tuple[str, str, int]] = Counter()
+        self._logged: set[str] = set()
+        self._acknowledged: dict[str, tuple[int, str]] = {}
+
+    def committed(
+        self,
+        node: str,
+        writer: str,
+        requests: Sequence[q.Request[Any]],
+        outcomes: Sequence[Any],
+        changes: Sequence[Change],
+    ) -> None:
+        """`writer` is the id of the node's present process."""
+        behind: set[str] = set()
+        before = {change.life.row.id: change.before for change in changes}
+        claims = any(isinstance(request, q.Take | q.Revive) for request in requests)
+        for request, outcome in zip(requests, outcomes, strict=True):
+            if text := self._describe(node, request, outcome):
+                self._director.note(node, text)
+                self._director.stir()
+            if isinstance(request, q.Append) and isinstance(outcome, q.Appended):
+                row = before.get(request.run)
+                if outcome.behind:
+                    behind.add(request.run)
+                elif row is not None and not claims and (row.owner, row.epoch) != (writer, request.epoch):
+                    self._director.violate("owner", f"{node} wrote to {label(row)}, which it did not own")
+        for change in changes:
+            self._director.stir()
+            self._fold(node, writer, change, change.life.row.id in behind)
+
+    def _fold(self, node: str, writer: str, change: Change, behind: bool) -> None:
+        life, director = change.life, self._director
+        row, fold, name, shown = life.row, life.fold, label(life.row), []
+        for event in life.events[fold.length :]:
+            copy = fold.add(event, behind=behind)
+            shown.append(describe(event) + " (copy)" * copy)
+            if copy:
+                self.copies.append(Copy(ev.type_name(event), row.id, node, fold.length))
+            elif isinstance(event, ev.StepStarted) and not behind:
+                self._starts[writer, row.id, event.entity] += 1
+            if message := getattr(event, "message", None):
+                self._logged.add(message)
+        if shown:
+            director.note(node, f"{name}{' (behind)' * behind}: {', '.join(shown)}")
+        if self._database.fence:
+            for detail in fold.differences(row, director.now):
+                director.violate("row", f"{name}: {detail}")
+
+    def _describe(self, node: str, request: q.Request[Any], outcome: Any) -> str | None:
+        match request:
+            case q.Append() if isinstance(outcome, q.Refused):
+                self.refusals.append((node, outcome.reason))
+                return f"{self._label(request.run)}: append refused ({outcome.reason})"
+            case q.Append() if isinstance(outcome, q.Appended) and outcome.behind:
+                self.refusals.append((node, "behind"))
+            case q.Post():
+                what = outcome.name.lower() if isinstance(outcome, q.Posted) else "refused"
+                return f"{self._label(request.run)}: {request.kind} mail {what}"
+            case q.Take(owned=False) if outcome:
+                return f"claims {', '.join(map(label, outcome))}"
+            case q.Release():
+                return f"gives up {self._label(request.run)}"
+            case q.Evict():
+                return f"evicts {request.node} ({request.why})"
+            case q.Beat(node=NodeRow(id=id)) if outcome is False:
+                return f"takes a lease as {id}"
+            case q.Swap(note=note) if note.kind != "definition":
+                return f"writes {note.kind} {note.name}" if outcome else f"loses {note.kind} {note.name}"
+        return None
+
+    def _label(self, run: str) -> str:
+        life = self._database.lives.get(run)
+        return run if life is None else label(life.row)
+
+    def executing(self, node: str, writer: str, attempt: Attempt) -> None:
+        run = attempt.actor.id
+        self.executions.append(Execution(attempt.name, run, node, attempt.number, attempt.entity))
+        what = f"step {attempt.name} of {self._label(run)}"
+        self._director.note(node, f"runs {what}, attempt {attempt.number}")
+        self._starts[writer, run, attempt.entity] -= 1
+        if self._starts[writer, run, attempt.entity] < 0:
+            self._director.violate("step", f"{node} ran {what} without a committed start, or after its end")
+
+    def holds(self, run: str, message: str) -> bool:
+        """Whether the message is in the run's log or its inbox."""
+        if message in self._logged:
+            return True
+        life = self._database.lives.get(run)
+        inbox = [] if life is None else finish_now(self._database.find(MAIL, ("run", "=", life.row.seq)))
+        return any(letter.id == message for letter in inbox)
+
+    def acknowledged(self, run: str, message: str) -> None:
+        """A sender has been told that its payload is stored."""
+        life = self._database.lives.get(run)
+        if life is not None:
+            self._acknowledged[message] = life.row.seq, run
+            if not self.holds(run, message) and not _cut_short(life):
+                self._director.violate(
+                    "answer", f"a message to {label(life.row)} was answered before its commit"
+                )
+
+    def finish(self) -> None:
+        """Called at rest. A second effect shows as a duplicate; this looks for none at all."""
+        for message, (seq, run) in self._acknowledged.items():
+            life = self._database.lives.get(run)
+            if (
+                life is not None
+                and life.row.seq == seq
+                and not (self.holds(run, message) or _cut_short(life))
+            ):
+                self._director.violate("mail", f"a message that {label(life.row)} acknowledged had no effect")
+
+
+def _cut_short(life: Life) -> bool:
+    """A forced cancel drops the inbox."""
+    return isinstance(life.fold.ending, ev.RunCancelled) and life.fold.ending.setback is None
+
+
+def describe(event: ev.Event) -> str:
+    """Users' values are left out, so that one seed has one timeline whatever their order in a set."""
+    names = [getattr(event, field, None) for field in ("name", "state", "trigger", "how")]
+    words = [ev.type_name(event), event.entity and f"#{event.entity}", *names]
+    if isinstance(event, ev.RunFailed | ev.StepFailed | ev.ChildFailed):
+        words.append(str(event.error).partition(":")[0])
+    return " ".join(word for word in words if word)

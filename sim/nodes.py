@@ -1,0 +1,222 @@
+"""A named node, which outlives its processes: what faults and scripts can do to it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from perdure.core.errors import Invalid, Unavailable
+from perdure.handles import MachineRun, Run
+from perdure.runtime import Runtime
+from perdure.sim.faults import Fault
+from perdure.sim.holds import Hold, Pattern, Veil
+from perdure.sim.invariants import label
+from perdure.sim.process import Process, SimRuntime
+
+if TYPE_CHECKING:
+    from perdure.sim.stage import Stage
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_BOOT_AGAIN = 0.5
+
+
+class SimNode:
+    def __init__(
+        self, stage: "Stage", name: str, definitions: Sequence[Any], settings: Mapping[str, Any]
+    ) -> None:
+        self.name, self.definitions = name, definitions
+        self._stage, self._settings, self._boots = stage, settings, 0
+        self.loads: list[str] = []
+        """The id of each run that it has read from the store, in order."""
+        self.returning = False
+        """It is down, and will start again by itself."""
+        self._thaw: asyncio.TimerHandle | None = None
+        self._boot()
+
+    def __repr__(self) -> str:
+        return f"<node {self.name}>"
+
+    async def start(self, definition: Any, /, *args: Any, **kwargs: Any) -> MachineRun[Any]:
+        """Starts a run through this node, which then owns it. The handle is the world's."""
+        started: Run[Any] = await self.call(lambda runtime: runtime.start(definition, *args, **kwargs))
+        return MachineRun(self._stage.world, started.id, started._of, started.created)
+
+    async def call(
+        self, function: Callable[Concatenate[Runtime, P], Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Awaits `function(runtime)` on this node's loop. Raises `Unavailable` if the node crashes first."""
+        process = self.process
+        if process.dead or process.runtime is None:
+            raise Invalid(f"node {self.name} is down; restart() it first")
+        runtime = process.runtime
+
+        async def work() -> T:
+            return await function(runtime, *args, **kwargs)
+
+        return await self._outcome(process, process.spawn(work()))
+
+    def hold(
+        self, *, before: str | None = None, after: str | None = None, name: str | None = None,
+        run: Run[Any] | None = None, skip: int = 0,
+    ) -> Hold:  # fmt: skip
+        """As `World.hold`, for this node's commits only."""
+        return self._stage.hold(self, before, after, name, run, skip)
+
+    def hide(self, event: str, *, name: str | None = None, run: Run[Any] | None = None) -> Veil:
+        """Keeps an event, or a kind of mail, out of its loads until one of its writes is found stale."""
+        self._stage.scripted = True
+        self.process.veils.append(veil := Veil(Pattern(event, name, None if run is None else run.id)))
+        return veil
+
+    def lose_reply(self, event: str, *, name: str | None = None, run: Run[Any] | None = None) -> None:
+        """Its next commit with this event succeeds, and it is told `Unavailable`."""
+        self._stage.scripted = True
+        self.process.lost_replies.append(Pattern(event, name, None if run is None else run.id))
+
+    def deafen(self, deaf: bool = True) -> None:
+        """It gets no notifications, and learns of others' commits only by polling."""
+        self.process.deaf = deaf
+
+    def crash(self, *, silently: bool = False) -> None:
+        """Its process stops dead. The others notice at once, or if `silently` when its lease ends."""
+        self._stage.scripted = True
+        self._crash(silently)
+
+    def freeze(self) -> None:
+        """Its loop stands still, while time passes."""
+        self._stage.scripted = True
+        self._freeze("FREEZE")
+
+    def thaw(self) -> None:
+        if self.process.loop.frozen:
+            self.process.loop.frozen = False
+            self._note("THAW")
+        if self._thaw is not None:
+            self._thaw.cancel()
+
+    def skew(self, seconds: float) -> None:
+        """Its wall clock jumps."""
+        self.process.host.skew += seconds
+        self._note(f"SKEW of {seconds:+g} s")
+
+    async def unload(self, run: Run[Any]) -> None:
+        """It gives up the run, as when it has too many loaded."""
+
+        async def release(runtime: Runtime) -> None:
+            actor = runtime._running().directory.actors.get(run.id)
+            if actor is None:
+                raise Invalid(f"node {self.name} has not loaded {run!r}, so it cannot unload it")
+            self._note(f"UNLOAD of {label(self._stage.database.lives[run.id].row)}")
+            actor.release()
+
+        await self.call(release)
+
+    async def stop(self) -> None:
+        """Shuts it down in good order."""
+        self._stage.scripted = True
+        await self.call(lambda runtime: runtime.__aexit__())
+        self._note("STOP")
+        self._end()
+
+    async def restart(self, definitions: Sequence[Any] | None = None) -> None:
+        """Starts a new process, perhaps with other code. One that is running crashes first."""
+        self.crash()
+        self.definitions = self.definitions if definitions is None else definitions
+        self._boot()
+        await self.started()
+
+    async def started(self) -> None:
+        await self._outcome(self.process, self._booting)
+
+    def strike(self, fault: Fault) -> None:
+        stage, process = self._stage, self.process
+        if fault.kind == "crash":
+            self._crash(silently=fault.seconds < 0)
+            self.returning = True
+            stage.client.loop.call_later(abs(fault.seconds), self.revive)
+        elif fault.kind == "freeze":
+            self._freeze(f"FREEZE for {fault.seconds:g} s")
+            self._thaw = stage.client.loop.call_later(fault.seconds, self.thaw)
+        elif fault.kind == "skew":
+            self.skew(fault.seconds)
+        elif fault.kind == "outage":
+            stage.outage(fault.seconds)
+        elif process.actors is not None and (idle := list(process.actors.directory._idle.values())):
+            self._note("UNLOAD of its idle runs")
+            for actor in idle:
+                actor.release()
+
+    def revive(self) -> None:
+        if self.process.dead:
+            self._boot()
+
+    def _boot(self) -> None:
+        self._boots, self.returning = self._boots + 1, False
+        process = self.process = Process(self._stage, self, self.name, f"{self.name}.{self._boots}")
+        process.death = self._stage.client.loop.create_future()
+        process.loop.after_round = self._after_round
+        self._booting = process.spawn(_enter(SimRuntime(process, self.definitions, **self._settings)))
+
+    def _after_round(self) -> None:
+        actors = self.process.actors
+        # Most rounds of an idle node are polls, where a fault would teach little.
+        busy = actors is not None and actors.directory.active
+        if (fault := self.process.roll("round", 1.0 if busy else 0.1)) is not None:
+            self.strike(fault)
+
+    def _crash(self, silently: bool) -> None:
+        if not self.process.dead:
+            self._note("CRASH, unnoticed" if silently else "CRASH")
+            self._stage.crashes += 1
+            if not silently:
+                self._stage.present.discard(self.process.id)
+            self._end()
+
+    def _end(self) -> None:
+        process = self.process
+        process.dead = True
+        self._stage.director.kill(process.loop)
+        if process.death is not None:
+            process.death.set_result(None)
+
+    def _freeze(self, text: str) -> None:
+        self.process.loop.frozen = True
+        self._note(text)
+
+    def _note(self, text: str) -> None:
+        self._stage.director.note(self.name, text)
+        self._stage.director.stir()
+
+    async def _outcome(self, process: Process, task: "asyncio.Task[T]") -> T:
+        """Waits, on the scenario's loop, for a task on the node's."""
+        done = self._stage.client.loop.create_future()
+
+        def wake(_: object) -> None:
+            if not done.done():
+                done.set_result(None)
+
+        assert process.death is not None
+        for each in (task, process.death):
+            each.add_done_callback(wake)
+        try:
+            if not task.done():
+                await done
+        except asyncio.CancelledError:
+            task.cancel()
+            raise
+        finally:
+            process.death.remove_done_callback(wake)
+        if not task.done():
+            raise Unavailable(f"node {self.name} crashed during the call")
+        return task.result()
+
+
+async def _enter(runtime: Runtime) -> None:
+    """As a supervisor would, it starts the process again until the store answers."""
+    while True:
+        try:
+            await runtime.__aenter__()
+            return
+        except Unavailable:
+            await asyncio.sleep(_BOOT_AGAIN)

@@ -1,0 +1,129 @@
+"""One process's connection to the simulated database. Each call can be held, delayed or failed."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from perdure.core.errors import Unavailable
+from perdure.core.ledger import requests as q
+from perdure.core.ledger.queries import Load, Log, Pulse, Query, Stored
+from perdure.sim.faults import Fault
+from perdure.storage.store import Capabilities
+
+if TYPE_CHECKING:
+    from perdure.sim.process import Process
+
+T = TypeVar("T")
+
+_CHORES = (q.Beat, q.Tidy)
+
+
+class SimStore:
+    def __init__(self, process: "Process") -> None:
+        self._process, self._stage = process, process.stage
+        self._director, self._database = process.stage.director, process.stage.database
+        self.capabilities = Capabilities(durable=True, notifications=True, fence=self._database.fence)
+        self.listener: Callable[[q.Notices], None] | None = None
+        self.held = False
+        self._written = 0
+
+    async def open(self, listener: Callable[[q.Notices], None]) -> None:
+        self.listener = listener
+
+    async def close(self) -> None:
+        self.listener = None
+        self._stage.present.discard(self._process.id)
+
+    async def attend(self, node: str) -> None:
+        self._stage.present.add(node)
+
+    async def departed(self, nodes: Sequence[str]) -> list[str]:
+        return [node for node in nodes if node not in self._stage.present]
+
+    async def commit(self, requests: Sequence[q.Request[Any]]) -> q.Committed:
+        process, database = self._process, self._database
+        minted = database.mint()
+        fault = None if all(isinstance(each, _CHORES) for each in requests) else process.roll("commit")
+        await self._travel(fault if fault is not None and fault.at % 2 else None)
+        await self._hold(requests, after=False)
+        self._reach()
+        committed, changes = database.apply(requests, minted)
+        self._written = database.version
+        self._stage.monitor.committed(process.name, process.id, requests, committed.outcomes, changes)
+        if any(isinstance(each, q.Refused) or getattr(each, "behind", False) for each in committed.outcomes):
+            process.lift_veils()
+        self._stage.committed()
+        self._notify(committed.notices)
+        lost = process.loses(requests) or (fault is not None and fault.kind == "lost_reply")
+        await self._hold(requests, after=True)
+        await self._travel(fault if fault is not None and not fault.at % 2 else None)
+        if lost and not process.shielded:
+            self._director.note(process.name, "LOST REPLY: it cannot tell whether that committed")
+            self._director.stir()
+            raise Unavailable("the simulated store's reply was lost")
+        return committed
+
+    async def read(self, query: Query[T]) -> T:
+        process, database = self._process, self._database
+        await self._travel(None)
+        self._reach()
+        behind = isinstance(query, Load | Pulse) and self._written < database.version
+        if behind and process.roll("read", 1.0 if isinstance(query, Load) else 0.1):
+            self._director.note(process.name, "STALE READ: it sees no commit since its own last")
+            self._director.stir()
+            answer = database.read_as_of(self._written, query)
+        else:
+            answer = database.read(query)
+        if isinstance(query, Load) and isinstance(answer, dict):
+            for stored in answer.values():
+                self._show(stored, whole=not stored.row.ending)
+                process.loaded(stored, whole=not query.inbox_only)
+        elif isinstance(query, Log) and isinstance(answer, Stored):
+            self._show(answer, whole=query.limit is None)
+        await self._travel(None)
+        return answer
+
+    def _show(self, stored: Stored, *, whole: bool) -> None:
+        database, row = self._database, stored.row
+        life = database.lives.get(row.id)
+        reordered = database.mint_ordered and whole and stored.log and not row.machine
+        if reordered and life is not None and life.row.lap == row.lap:
+            database.show(stored, database.log(life, row.head))
+
+    async def _travel(self, fault: Fault | None) -> None:
+        if fault is not None and fault.kind == "delay":
+            self._director.note(self._process.name, f"DELAY of a commit by {fault.seconds:g} s")
+            await asyncio.sleep(fault.seconds)
+        await asyncio.sleep(0)
+
+    def _reach(self) -> None:
+        process, director = self._process, self._director
+        cut_off = (
+            process.node is not None and not process.shielded and director.now < self._stage.outage_until
+        )
+        if cut_off or director.over:
+            director.stir()
+            raise Unavailable("the simulated store is down")
+
+    async def _hold(self, requests: Sequence[q.Request[Any]], *, after: bool) -> None:
+        process = self._process
+        for hold in self._stage.holds:
+            if hold.catches(process.node, after, requests, self._database):
+                self._director.note(process.name, f"HELD {'after' if after else 'before'} {hold.pattern}")
+                self._director.stir()
+                self.held = True
+                await hold.keep(process.node)
+                self.held = False
+                self._director.note(process.name, "RELEASED")
+                self._director.stir()
+
+    def _notify(self, notices: q.Notices) -> None:
+        if not (notices.knocked or notices.news or notices.due or notices.notes):
+            return
+        for other in self._stage.processes:
+            if other is self._process or other.dead or other.store.listener is None or other.deaf:
+                continue
+            if other.roll("notice"):
+                self._director.note(other.name, "LOST NOTICE")
+            else:
+                other.loop.call_soon(other.store.listener, notices)

@@ -1,0 +1,214 @@
+"""`World`: what a scenario is given. It is a runtime that no fault can reach, and a script's controls."""
+
+import asyncio
+import copy
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from perdure import views
+from perdure.actors.behaviour import Answer, Letter
+from perdure.actors.intake import ANSWERED
+from perdure.actors.node import Node
+from perdure.core import events as ev
+from perdure.core.errors import Invalid, Unavailable
+from perdure.core.ledger import requests as q
+from perdure.core.ledger.records import receipt_key
+from perdure.core.ledger.tables import RECEIPTS
+from perdure.handles import Run
+from perdure.runtime import Runtime
+from perdure.sim.director import EPOCH
+from perdure.sim.holds import Hold, Pattern
+from perdure.sim.monitor import Copy, Execution
+from perdure.sim.nodes import SimNode
+from perdure.sim.process import SimRuntime
+from perdure.storage.store import finish_now
+
+if TYPE_CHECKING:
+    from perdure.sim.stage import Stage
+
+
+class World(SimRuntime):
+    """It has all of `Runtime`'s calls. They take effect exactly once, whatever becomes of the nodes."""
+
+    def __init__(self, stage: "Stage") -> None:
+        super().__init__(stage.client, stage.setup.definitions)
+        self._stage = stage
+
+    @property
+    def nodes(self) -> list[SimNode]:
+        """They are named a, b, c and so on."""
+        return list(self._stage.nodes)
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds of virtual time."""
+        return self._stage.director.now - EPOCH
+
+    @property
+    def executions(self) -> list[Execution]:
+        """Each time that a step began to run, in order."""
+        return list(self._stage.monitor.executions)
+
+    @property
+    def duplicates(self) -> list[Copy]:
+        return list(self._stage.monitor.copies)
+
+    @property
+    def refusals(self) -> list[tuple[str, str]]:
+        """The node and the reason for each append that was refused, or without the fence was "behind"."""
+        return list(self._stage.monitor.refusals)
+
+    def log(self, run: Run[Any]) -> list[views.Event]:
+        """As `run.events()`, without giving any node a turn."""
+        return views.events_shown(self._stage.database.log(self._stage.database.lives[run.id]))
+
+    def owner(self, run: Run[Any]) -> SimNode | None:
+        owner = self._stage.database.lives[run.id].row.owner or ""
+        return next((node for node in self._stage.nodes if owner.rpartition(".")[0] == node.name), None)
+
+    async def boot(self, name: str, definitions: Sequence[Any] | None = None, **settings: Any) -> SimNode:
+        """Adds a node. `settings` are those of `Runtime`."""
+        stage = self._stage
+        if name == stage.client.name or any(node.name == name for node in stage.nodes):
+            raise Invalid(f"the name {name!r} is taken; restart() that node, or choose another")
+        node = SimNode(stage, name, stage.setup.definitions if definitions is None else definitions, settings)
+        stage.nodes.append(node)
+        await node.started()
+        return node
+
+    def hold(
+        self, *, before: str | None = None, after: str | None = None, name: str | None = None,
+        run: Run[Any] | None = None, skip: int = 0,
+    ) -> Hold:  # fmt: skip
+        """Holds whoever next commits this event or kind of mail, `before` or `after` it takes effect.
+
+        `name` is a step's or a signal's, and `skip` lets that many commits pass first.
+        """
+        return self._stage.hold(None, before, after, name, run, skip)
+
+    def outage(self, seconds: float) -> None:
+        """No node reaches the store for this long."""
+        self._stage.outage(seconds)
+
+    async def until(self, run: Run[Any], event: str, *, name: str | None = None, count: int = 1) -> None:
+        """Returns as soon as the run's log has `count` such events."""
+        pattern, lives = Pattern(event, name), self._stage.database.lives
+
+        def there() -> bool:
+            log = lives[run.id].events if run.id in lives else []
+            return sum(pattern.fits(run.id, each, log) for each in log) >= count
+
+        await self._stage.wait_for(there, str(pattern))
+
+    async def taken_over(self, run: Run[Any]) -> SimNode:
+        """Waits until a node that is running owns the run, and gives that node."""
+        lives, nodes = self._stage.database.lives, self._stage.nodes
+
+        def owners() -> list[SimNode]:
+            return [
+                node for node in nodes if node.process.running and node.process.id == lives[run.id].row.owner
+            ]
+
+        found: list[SimNode] = []
+        await self._stage.wait_for(lambda: bool(found.extend(owners()) or found), "a takeover")  # type: ignore[func-returns-value]
+        return found[0]
+
+    async def settle(self) -> None:
+        """Returns once nothing will move until time passes. No time passes meanwhile."""
+        self._stage.settlers.append(future := asyncio.get_running_loop().create_future())
+        await future
+
+    async def stalled(self) -> list[str]:
+        """Lets time pass until nothing at all can move, then describes each run that is unfinished."""
+        self._stage.stallers.append(future := asyncio.get_running_loop().create_future())
+        await future
+        return self._stage.stalled()
+
+    def expect(self, rule: str) -> None:
+        """The scenario stages a violation of this rule, and fails if there is none."""
+        self._stage.expected.append(rule)
+
+    async def forge(self, run: Run[Any], *events: ev.Event) -> None:
+        """Appends events that no node wrote, as damage to the store would, and makes the run due."""
+        database = self._stage.database
+        row = database.lives[run.id].row
+        entries = [(len(events), database.codec.pack(events))]
+        request = q.Append(
+            row.id, row.seq, row.owner, row.epoch, row.head, row.turn, row.lap,  # type: ignore[arg-type]
+            entries, [], row.status, q.NOW, row.settled, row.taken,
+        )  # fmt: skip
+        committed, changes = database.apply([request], database.mint())
+        self._stage.monitor.committed("forger", request.node, [request], committed.outcomes, changes)
+
+    # A process that is both worker and client takes short cuts, so the seed sends some calls through a node.
+
+    def _new_node(self) -> Node:
+        node = super()._new_node()
+        node.create = functools.partial(self._create_somewhere, node.create)  # type: ignore[assignment]
+        node.send = functools.partial(self._send_somehow, node.send)  # type: ignore[method-assign]
+        return node
+
+    def _detour(self, run: str | None) -> SimNode | None:
+        stage, life = self._stage, self._stage.database.lives.get(run or "")
+        nodes = [node for node in stage.nodes if node.process.running]
+        if life is not None:
+            nodes = [node for node in nodes if node.process.id == life.row.owner]
+        if stage.scripted or not nodes or stage.director.random.random() < 0.4:
+            return None
+        return stage.director.random.choice(nodes)
+
+    async def _create_somewhere(
+        self, create: Callable[[q.Create], Awaitable[q.Created]], request: q.Create
+    ) -> q.Created:
+        # Only a start that no other can stand for may be repeated, if its outcome is unknown.
+        shield = bool(request.fingerprint or request.key or request.slots)
+        if (node := self._detour(None)) is None:
+            return await create(request)
+        try:
+            return await self._through(node, shield, lambda actors: actors.create(copy.copy(request)))  # type: ignore[no-any-return]
+        except Unavailable:
+            return q.Created((await create(request)).row, new=True)
+
+    async def _send_somehow(
+        self,
+        send: Callable[..., Awaitable[Answer]],
+        run: str,
+        kind: q.Kind,
+        letter: Letter,
+        id: str | None = None,
+        token: str | None = None,
+    ) -> Answer:
+        stage, payload = self._stage, kind in (q.Kind.SIGNAL, q.Kind.DELIVERY)
+        message = id or stage.client.host.new_id()
+        if id is not None:
+            key = receipt_key(token or run, id, hook=token is not None)
+            payload = payload and not finish_now(stage.database.find(RECEIPTS, ("key", "=", key)))
+
+        async def call(actors: Node, send: Callable[..., Awaitable[Answer]] | None = None) -> Answer:
+            actors.host.next_id = None if id else message  # type: ignore[attr-defined]
+            answer = await (send or actors.send)(run, kind, letter, id, token)
+            if payload:
+                stage.monitor.acknowledged(run, message)
+            return answer
+
+        if id is None and (node := self._detour(run)) is not None:
+            try:
+                return await self._through(node, kind in ANSWERED or kind is q.Kind.WAKE, call)  # type: ignore[no-any-return]
+            except Unavailable:
+                if stage.monitor.holds(run, message):
+                    return Answer()
+        return await call(self._running(), send)
+
+    async def _through(self, node: SimNode, shield: bool, call: Callable[[Node], Awaitable[Any]]) -> Any:
+        """With `shield`, no fault strikes the node meanwhile: the outcome could not be found out later."""
+        process = node.process
+
+        async def work(runtime: Runtime) -> Any:
+            return await call(runtime._running())
+
+        process.shielded += shield
+        try:
+            return await node.call(work)
+        finally:
+            process.shielded -= shield
