@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from perdure.core import events as ev
 from perdure.core.errors import Cancelled, Discarded
 from perdure.core.events import ENDINGS, RULES, Event, Setback
@@ -27,9 +29,17 @@ def effective(log: Sequence[Event]) -> list[Entry]:
                 entry,
                 *((at, restarted if type(e) is ev.RunStarted else e) for at, e in kept),
             ]
+            entries = [(at, _renewed(log[at - 1], event.at) or e) for at, e in entries]
         else:
             entries.append(entry)
     return entries
+
+
+def _renewed(event: Event, now: float) -> Event | None:
+    """A retry gives each timeout its whole time again. A sleep keeps its end."""
+    if type(event) is ev.WaitCreated and not event.sleep:
+        return replace(event, due=now + event.due - event.at)
+    return None
 
 
 def split(entries: Sequence[Entry], setback: Setback) -> tuple[list[Entry], list[Entry], list[Entry]]:
@@ -38,8 +48,10 @@ def split(entries: Sequence[Entry], setback: Setback) -> tuple[list[Entry], list
     cut = positions.index(setback.position) if setback.position in positions else len(entries)
     kept: list[Entry] = []
     dropped: list[Entry] = []
-    for entry in entries[cut:]:
-        (kept if _survives(entry[1], setback) else dropped).append(entry)
+    timeouts = {e.entity for _, e in entries if type(e) is ev.WaitCreated and not e.sleep}
+    for position, event in entries[cut:]:
+        expired = type(event) is ev.WaitCompleted and event.entity in timeouts
+        (kept if _survives(event, setback) and not expired else dropped).append((position, event))
     return list(entries[:cut]), kept, dropped
 
 

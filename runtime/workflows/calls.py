@@ -93,6 +93,8 @@ class WaitConsumer(Consumer):
     def take(self, event: Event, replayer: "Replayer") -> bool:
         if type(event) is ev.WaitCompleted:
             self.handle.on_cancel = None
+            if isinstance(self.command, ev.WaitCreated) and not self.command.sleep:
+                replayer.life.expire()
             replayer.loop.ready.append(self.handle)
         return type(event) in (ev.WaitCompleted, ev.WaitCancelled)
 

@@ -71,6 +71,8 @@ class Life:
         self._begun = False
         self._body: Task | None = None
         self._stop: _Stop | None = None
+        self._expiry: _Source | None = None
+        """Where a timeout last ran out."""
         self._outcome: ev.Event | None = None
         """How the body ended, unless it is to be continued."""
         self._stages: Iterator[None] | None = None
@@ -124,6 +126,9 @@ class Life:
             error = RuntimeError(f"step {step!r} raised StopIteration")
         vars(error)[_SOURCE] = _Source(self._here(), step, attempt)
         return error
+
+    def expire(self) -> None:
+        self._expiry = _Source(self._here(), None, None)
 
     def check(self, entities: int) -> bool:
         """Follows a drain. Once the body has ended it moves the clean-up on, and asks for another drain."""
@@ -207,7 +212,9 @@ class Life:
 
     def _failed(self, error: BaseException, here: Setback) -> ev.RunFailed:
         source = min(
-            _sources(error, set()), key=lambda each: each.setback.position, default=_Source(here, None, None)
+            _sources(error, self._expiry, set()),
+            key=lambda each: each.setback.position,
+            default=_Source(here, None, None),
         )
         return ev.RunFailed(capture(error), source.setback, source.step, source.attempt)
 
@@ -215,15 +222,17 @@ class Life:
         return Setback(self._replayer.position, self._replayer.calls.next - 1)
 
 
-def _sources(error: BaseException | None, seen: set[int]) -> Iterator[_Source]:
+def _sources(error: BaseException | None, expiry: _Source | None, seen: set[int]) -> Iterator[_Source]:
     """The recorded failures behind an exception: itself, or its members, or else what led to it."""
     if error is None or id(error) in seen:
         return
     seen.add(id(error))
     if _SOURCE in vars(error):
         yield vars(error)[_SOURCE]
+    elif expiry and isinstance(error, TimeoutError) and isinstance(error.__cause__, asyncio.CancelledError):
+        yield expiry  # as asyncio's timeouts raise it
     elif isinstance(error, BaseExceptionGroup):
         for member in error.exceptions:
-            yield from _sources(member, seen)
+            yield from _sources(member, expiry, seen)
     else:
-        yield from _sources(error.__cause__ or error.__context__, seen)
+        yield from _sources(error.__cause__ or error.__context__, expiry, seen)
