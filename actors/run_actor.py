@@ -287,6 +287,9 @@ class RunActor:
         for envelope, answer in turn.replies:
             self.awaiting.pop(envelope.id, None)
             envelope.settle(answer)
+        if isinstance(turn.ending, ev.RunFailed) and turn.ending.step is None:  # a step has logged its own
+            why = turn.ending.error.traceback.rstrip() or turn.ending.error
+            logger.warning("run %r of %r failed: %s", self.id, self.definition.name, why)
         if self.phase is Phase.GONE:
             self._void(turn, None)
         elif turn.ending is not None:

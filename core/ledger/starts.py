@@ -48,6 +48,10 @@ async def start_child(tx: Transaction, parent: RunRow, request: Create) -> None:
         mail.put(tx, parent, Kind.CHILD_REFUSED, entity=request.entity, subject=why)
         return
     child = outcome.row
+    if child.id == parent.id and not request.detached:
+        why = f"run {parent.id!r} would wait for itself; give the child another id or key"
+        mail.put(tx, parent, Kind.CHILD_REFUSED, entity=request.entity, subject=why)
+        return
     if request.detached or child.id != request.id:
         mail.put(tx, parent, Kind.CHILD_STARTED, entity=request.entity, subject=child.id)
     if request.detached:
