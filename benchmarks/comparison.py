@@ -13,6 +13,8 @@ from benchmarks.harness.child import Figures, Workload, expect
 from benchmarks.harness.findings import Finding, at_least, at_most, row
 
 FASTER, SOONER = ("perdure", "DBOS"), ("DBOS", "perdure")
+TEMPORAL_MOST = 50
+"""Runs or steps. At the full sizes, its development server would take minutes."""
 
 
 async def bare_commits(store: str, commits: int) -> Figures:
@@ -41,7 +43,11 @@ def _sides(bench: Bench, workload: Workload, **arguments: object) -> dict[str, J
         "DBOS": Job(f"benchmarks.peers.on_dbos:{workload.__name__}", **arguments),
     }
     if bench.temporal and not arguments.get("postgres"):
-        sides["Temporal"] = Job(
+        side = "Temporal"
+        for name in "runs", "steps":
+            if isinstance(size := arguments.get(name), int) and size > TEMPORAL_MOST:
+                side, arguments[name] = f"Temporal, {TEMPORAL_MOST} {name}", TEMPORAL_MOST
+        sides[side] = Job(
             f"benchmarks.peers.on_temporal:{workload.__name__}", once=True, optional=True, **arguments
         )
     return sides
@@ -66,12 +72,8 @@ def parallel(bench: Bench) -> Iterator[Finding]:
 @row("sequential")
 def sequential(bench: Bench) -> Iterator[Finding]:
     steps = bench.size(2000)
-    sides = _sides(bench, workloads.sequential, steps=steps)
+    samples = bench.compare(_sides(bench, workloads.sequential, steps=steps))
     title = f"one run of {steps:,} sequential steps"
-    if "Temporal" in sides:  # the whole length would take it minutes
-        sides["Temporal"].arguments["steps"] = fewer = bench.size(100)
-        title += f" (Temporal: {fewer})"
-    samples = bench.compare(sides)
     yield Finding(title, "ms a step", samples.of("ms"), at_least(3), SOONER)
     # The hundredth is for the run's start and ending, and the node's heartbeats.
     yield Finding("commits a sequential step", "commits", samples.of("commits"), at_most(1.01))

@@ -1,4 +1,4 @@
-"""Temporal's side: ordinary activities, and its development server on a SQLite file."""
+"""Temporal's side: ordinary activities, and its development server on a synced SQLite file in WAL mode."""
 
 import asyncio
 import contextlib
@@ -61,7 +61,9 @@ class Echo:
 @contextlib.asynccontextmanager
 async def warmed(store: str) -> AsyncIterator[Client]:
     server = await WorkflowEnvironment.start_local(
-        dev_server_existing_path=shutil.which("temporal"), dev_server_database_filename=store
+        dev_server_existing_path=shutil.which("temporal"),
+        dev_server_database_filename=store,
+        dev_server_extra_args=["--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=FULL"],
     )
     async with (
         server,
