@@ -139,14 +139,26 @@ def encode_for_receiver(value: Any, where: str) -> Raw:
 def encode_set_fields(value: Any, where: str) -> Raw:
     """For a payload that will be merged: an object leaves out the fields that were not set.
 
-    Only pydantic records that, so of other objects a field that is `None` counts as not set.
+    Only pydantic records that, so of other objects an optional field that is `None` counts as not set.
     """
     if _is_model(type(value)):
         return encode_for_receiver(value.model_dump(mode="json", by_alias=True, exclude_unset=True), where)
     data = encode_for_receiver(value, where)
     if _fields(value) is None or not isinstance(plain := msgspec.json.decode(data), dict):
         return data
-    return Raw(_encode({name: field for name, field in plain.items() if field is not None}))
+    required = _required_fields(type(value))
+    return Raw(
+        _encode({name: field for name, field in plain.items() if field is not None or name in required})
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _required_fields(kind: type) -> frozenset[str]:
+    try:
+        fields = getattr(_type_info(kind), "fields", ())
+    except (TypeError, NameError):  # annotations that only its receiver has to understand
+        return frozenset()
+    return frozenset(field.encode_name for field in fields if field.required)
 
 
 def _to_json(value: Any, where: str) -> bytes:

@@ -139,6 +139,16 @@ async def test_only_declared_fields_that_were_set_are_merged(site, edit):
     assert await data(run) == {"title": "c", "pages": 9}
 
 
+async def test_a_required_field_that_is_none_removes_its_key(site):
+    @dataclass
+    class Note:
+        text: str | None
+
+    run = await site.start(Machine("m", [State("a", On("note", payload=Note))]), {"text": "old", "x": 1})
+    await run.send("note", Note(None))
+    assert await data(run) == {"x": 1}
+
+
 async def test_a_payload_goes_under_into_with_its_bump(site):
     run = await site.start(
         Machine("m", [State("a", On("tag", payload=list[str], into="tags", bump="major"))]), {}
