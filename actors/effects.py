@@ -78,13 +78,15 @@ class Timers:
 
 
 class Effects:
-    __slots__ = ("open", "ready", "timers")
+    __slots__ = ("held_back", "open", "ready", "timers")
 
     def __init__(self, kept: Open | None = None) -> None:
         self.open = kept or Open()
         self.timers = Timers()
         self.ready: dict[int, None] = {}
         """The steps whose next attempt can start, in order."""
+        self.held_back: dict[int, None] | None = None
+        """A failed run gave up its permit. After a retry, its ready steps stay here until it has it again."""
         if kept is not None:
             self._rebuild()
 
@@ -105,6 +107,8 @@ class Effects:
                 if start
                 else []
             )
+        if START in blocked:
+            return ["a permit to go on"]
         for entity, step in islice(now_open.steps.items(), _SHOWN):
             if step.running:
                 lines.append(f"step {step.name}")
@@ -127,6 +131,10 @@ class Effects:
             - len(lines)
         )
         return [*lines, f"{more} more"] if more else lines
+
+    def readmit(self) -> None:
+        self.ready |= {entity: None for entity in self.held_back or () if entity in self.open.steps}
+        self.held_back = None
 
     def _rebuild(self) -> None:
         kept = self.open
@@ -164,7 +172,7 @@ class Effects:
             self._set_deadline(None)
 
     def _run_retried(self, event: ev.RunRetried) -> None:
-        self.open.stopping = False
+        self.open.stopping, self.held_back = False, {} if self.open.started else None
         self._set_deadline(event.deadline)
         for entity, step in self.open.steps.items():
             self.open.steps[entity] = OpenStep(step.name, step.gated, execution=step.execution)

@@ -13,7 +13,7 @@ from perdure.core import history
 from perdure.core.errors import Duplicate
 from perdure.core.failures import capture
 from perdure.core.ledger.records import MailRow, token_name
-from perdure.core.ledger.requests import Kind
+from perdure.core.ledger.requests import Ask, Gate, Kind
 from perdure.core.values import NULL, PLAIN
 
 ANSWERED = frozenset({Kind.SEND, Kind.UPDATE, Kind.PUBLISH, Kind.PROBE})
@@ -31,12 +31,29 @@ def play(turn: Turn, inbox: Sequence[MailRow]) -> None:
         _empty_mailbox(turn)
     if effects.timers.due:
         _fire(turn, turn.now)
+    limits = (
+        [gate for gate in turn.behaviour.gates() if not gate.per] if effects.held_back is not None else ()
+    )
     # Without the fence the behaviour has not seen this turn's events, so it reacts in the next.
-    if turn.ending is None and (turn.fenced or not turn.events):
+    if turn.ending is None and (turn.fenced or not turn.events) and (not limits or effects.open.stopping):
         turn.obey(turn.behaviour.commands(last=True))
         turn.reacted = True
+    if effects.held_back is not None:
+        _hold_back(turn, limits)
     if effects.ready and (turn.fenced or not turn.events) and not actor.node.closing and _goes_on(turn):
         actor.steps.start(turn)
+
+
+def _hold_back(turn: Turn, limits: Sequence[Gate]) -> None:
+    """A retried run asks at each load. The store knows whether it holds the permit, so no event need say."""
+    effects = turn.effects
+    if not limits:
+        effects.readmit()
+        return
+    effects.held_back, effects.ready = (effects.held_back or {}) | effects.ready, {}
+    if START not in turn.actor.steps.blocked and _goes_on(turn):
+        turn.asked[START] = ev.RunStarted()
+        turn.extras.asks.append(Ask(START, list(limits), NULL))
 
 
 def _goes_on(turn: Turn) -> bool:

@@ -308,7 +308,11 @@ class RunActor:
             self._void(turn, None)
             return
         decided = [pair[not won] for pair, won in zip(turn.claimed, outcome.claims, strict=True)]
-        decided += [turn.asked.pop(entity) for entity in outcome.granted]
+        granted = [turn.asked.pop(entity) for entity in outcome.granted]
+        if turn.effects.held_back is None:
+            decided += granted
+        elif granted:
+            turn.effects.readmit()
         self.tail.head += len(decided)
         for entity in turn.asked:
             self.steps.blocked[entity] = None

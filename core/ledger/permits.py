@@ -10,6 +10,7 @@ from perdure.core.ledger import tables as t
 from perdure.core.ledger.records import GateRow, PermitRow, RunRow
 from perdure.core.ledger.requests import Appended, Ask, Gate, Kind
 from perdure.core.ledger.transaction import Sheet, Transaction
+from perdure.core.values import NULL
 
 
 def _key(run: int, entity: int, rate: bool) -> str:
@@ -47,7 +48,8 @@ class Settlement:
                     await self._admit(gate)
         for row, ask, outcome in self._asks:
             if self._has(row, ask, rates=True):
-                self._tx.log(row, 1, ask.won)
+                if ask.won != NULL:
+                    self._tx.log(row, 1, ask.won)
                 self._tx.runs.put(row)
                 outcome.granted.append(ask.entity)
         await self._permits.flush()

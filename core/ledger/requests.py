@@ -125,6 +125,7 @@ class Ask(Struct):
     entity: int
     gates: list[Gate]
     won: Raw
+    """Null for a run that has started before."""
 
 
 class Chunk(Struct):
