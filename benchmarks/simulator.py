@@ -10,7 +10,7 @@ from benchmarks.workloads import chain
 from perdure import sim
 
 
-async def three_steps(world: "sim.World") -> None:
+async def three_steps(world: sim.World) -> None:
     run = await world.start(chain, 0, 3)
     expect(await run.result(), 3, "the chain's result")
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import comparison, machines, nodes, scaling, waiting, workloads
+from benchmarks import comparison, machines, nodes, scaling, simulator, waiting, workloads
 from benchmarks.harness import report
 from benchmarks.harness.bench import Bench, Job
 from benchmarks.harness.chart import chart
@@ -35,6 +35,10 @@ async def test_a_workload_passes_its_own_checks_and_gives_figures(stages, sqlite
     for workload, sizes in stages:
         figures = await workload(sqlite_url, **sizes)
     assert figures
+
+
+def test_the_simulator_workload_meets_crashes():
+    assert simulator.explore(None, seeds=30)["rate"] > 0
 
 
 async def test_commits_are_counted(sqlite_url):
