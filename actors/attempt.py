@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("perdure")
 
+_EXIT_PAUSE = 0.1
+
 CURRENT: "contextvars.ContextVar[Attempt]" = contextvars.ContextVar("perdure.attempt")
 
 
@@ -105,7 +107,9 @@ class Attempt:
                     f"step {self.name!r} raised CancelledError, though nothing had cancelled it"
                 )
         except (KeyboardInterrupt, SystemExit):
-            self._finish(None, None)
+            # The program is ending. A new attempt must not begin before the runtime has heard of that.
+            host = self.actor.node.host
+            host.call_at(host.now() + _EXIT_PAUSE, lambda: self._finish(None, None))
             raise
         except GeneratorExit:
             raise

@@ -36,10 +36,9 @@ class Connection:
     @classmethod
     async def open(cls, path: Path, *, create: bool) -> "Connection":
         uri = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"
-        return cls(
-            path,
-            await aiosqlite.connect(uri, uri=True, timeout=0, isolation_level=None, cached_statements=512),
-        )
+        database = aiosqlite.connect(uri, uri=True, timeout=0, isolation_level=None, cached_statements=512)
+        database._thread.daemon = True  # or a program whose clean-up was interrupted could never exit
+        return cls(path, await database)
 
     async def close(self) -> None:
         self._closing = True
