@@ -18,7 +18,7 @@ _POINTS = {
 """Where each kind can strike: after a round of a node's loop, or at one of its dealings with the store."""
 KINDS = tuple(kind for kinds in _POINTS.values() for kind in kinds)
 _POINT_OF = {kind: point for point, kinds in _POINTS.items() for kind in kinds}
-_ODDS = {"round": 1.0, "commit": 3.0, "notice": 4.0, "read": 6.0}
+_ODDS = {"round": 1.0, "commit": 2.0, "notice": 4.0, "read": 6.0}
 """Evens out how often the points come by."""
 _LEASES = {
     "crash": (-2.0, 2.0),
@@ -95,7 +95,7 @@ class Dice:
         # A few kinds at a time reach states that all of them together would drown out.
         chosen = [kind for kind in allowed if rng.random() < (0.7 if kind == "crash" else 0.5)] or allowed
         self._kinds = {point: [kind for kind in kinds if kind in chosen] for point, kinds in _POINTS.items()}
-        self._rate = 10 ** rng.uniform(-2.0, -0.7)
+        self._rate = 10 ** rng.uniform(-2.2, -0.9)
 
     def roll(self, point: str, node: str, weight: float = 1.0) -> Fault | None:
         if not self.on:

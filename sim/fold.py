@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from perdure.core.events import type_name
 from perdure.core.ledger.records import RunRow
 
@@ -131,6 +133,8 @@ class Fold:
             self._complain("run_retried", "the run had not ended")
         self.retried, setback = True, retried.setback
 
+        timeouts = {e.entity for _, e in self._history if type_name(e) == "wait_created" and not e.sleep}
+
         def stands(position: int, event: Any) -> bool:
             name = type_name(event)
             if self.machine:
@@ -138,7 +142,8 @@ class Fold:
             if position < setback.position:
                 return True
             if event.entity:
-                return event.entity <= setback.entities and not name.endswith(_UNDONE_BY_RETRY)
+                expired = name == "wait_completed" and event.entity in timeouts
+                return event.entity <= setback.entities and not (expired or name.endswith(_UNDONE_BY_RETRY))
             return name in ("hook_received", "run_started")
 
         self._history = [entry for entry in self._history if stands(*entry)]
@@ -146,6 +151,9 @@ class Fold:
         for _, event in self._history:
             self._take(type_name(event), event, False)
         self.deadline = retried.deadline
+        for entity in timeouts & self.open.keys():  # each has its whole time again
+            made = self.open[entity]
+            self.open[entity] = replace(made, due=retried.at + made.due - made.at)
         self._seen = {mark for mark in self._seen if mark[0] != "step_retrying"}
         self._ready_at = {entity: -math.inf for entity in self._ready_at if not self.open[entity].gated}
 
@@ -175,6 +183,8 @@ class Fold:
         else:
             expected = ["busy", "waiting"] if self.started else ["pending", "busy"]
             due, wake_at = self.due(row.gated), math.inf if row.wake_at is None else row.wake_at
+            if row.gated and wake_at <= now:
+                expected.append("pending")  # the store has granted its start, and its owner is yet to react
             if wake_at > max(due, now):
                 when = "now" if due <= now else f"in {due - now:g} s"
                 wakes = "never" if row.wake_at is None else f"in {wake_at - now:g} s"

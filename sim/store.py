@@ -65,7 +65,8 @@ class SimStore:
 
     async def read(self, query: Query[T]) -> T:
         process, database = self._process, self._database
-        await self._travel(None)
+        if not isinstance(query, Pulse):  # polls are most of all reads, and one pause shows their races
+            await asyncio.sleep(0)
         self._reach()
         behind = isinstance(query, Load | Pulse) and self._written < database.version
         if behind and process.roll("read", 1.0 if isinstance(query, Load) else 0.1):
@@ -80,7 +81,7 @@ class SimStore:
                 process.loaded(stored, whole=not query.inbox_only)
         elif isinstance(query, Log) and isinstance(answer, Stored):
             self._show(answer, whole=query.limit is None)
-        await self._travel(None)
+        await asyncio.sleep(0)
         return answer
 
     def _show(self, stored: Stored, *, whole: bool) -> None:
