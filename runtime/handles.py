@@ -89,10 +89,25 @@ class Run(Generic[R_co]):
             raise no_run(self.id)
         return views.info_of(rows[0], nodes, node.codec)
 
-    async def events(self) -> list[Event]:
-        """The log, oldest first."""
-        stored = await self._read(queries.Log(self.id))
-        return views.events_shown(events_of(stored.log, self._node.codec))
+    async def events(
+        self, *, after: int = 0, limit: int | None = None, last: int | None = None
+    ) -> list[Event]:
+        """The log, oldest first: what follows the position `after`, at most `limit`, or the `last` few."""
+        node = self._node
+        query = queries.Excerpt(
+            self.id,
+            checks.whole(after, "after", least=0),
+            None if limit is None else checks.whole(limit, "limit"),
+            None if last is None else checks.whole(last, "last"),
+            # Copies get in only where there is no fence, and only the events before one can show it up.
+            from_start=not node.fenced,
+        )
+        if (found := await node.storage.read(query)) is None:
+            raise no_run(self.id)
+        stored, wanted = found
+        log = events_of(stored.log, node.codec)
+        first = stored.log[-1].position - len(log) + 1 if log else 1
+        return views.events_shown(log, first)[wanted.start - first : wanted.stop - first]
 
     @overload
     async def signal(self, name: Signal[T], payload: T, *, id: str | None = None) -> None: ...

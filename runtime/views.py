@@ -157,10 +157,10 @@ def info_of(row: RunRow, nodes: Sequence[NodeRow], codec: Codec) -> RunInfo:
     )
 
 
-def events_shown(log: Sequence[ev.Event]) -> list[Event]:
+def events_shown(log: Sequence[ev.Event], first: int = 1) -> list[Event]:
     rejected = {event.message: event.reason for event in log if type(event) is ev.PayloadRejected}
     marked = zip(log, history.copies(log), strict=True)
-    return [Event(position, event, copy, rejected) for position, (event, copy) in enumerate(marked, 1)]
+    return [Event(position, event, copy, rejected) for position, (event, copy) in enumerate(marked, first)]
 
 
 def version_of(row: DataRow, data: Json, run: RunRow) -> DataVersion:

@@ -187,6 +187,31 @@ class Log(Query[Stored | None]):
         )
 
 
+class Excerpt(Query[tuple[Stored, range] | None]):
+    """The positions that a reader asks for, and the rows of the log that hold them."""
+
+    run: str
+    after: int
+    limit: int | None
+    last: int | None
+    from_start: bool
+    """Whether the rows before them are needed too."""
+
+    async def answer(self, tables: Tables) -> tuple[Stored, range] | None:
+        if (row := await _run(tables, self.run)) is None:
+            return None
+        wanted = range(self.after + 1, row.head + 1)[: self.limit][-(self.last or row.head) :]
+        if not wanted:
+            return Stored(row), wanted
+        mine: Condition = ("run", "=", row.seq)
+        first = 1 if self.from_start else wanted[0]
+        log = await tables.find(
+            t.LOG, mine, ("position", ">=", first), ("position", "<", wanted[-1]), order=("position",)
+        )
+        log += await tables.find(t.LOG, mine, ("position", ">=", wanted[-1]), order=("position",), limit=1)
+        return Stored(row, log), wanted
+
+
 class Versions(Query[Stored | None]):
     """The chain of the highest version that starts with `prefix`; or without one, of the `last` few."""
 
