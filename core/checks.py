@@ -17,6 +17,8 @@ MAX_EVENTS = 1_000_000
 WARN_EVENTS = 50_000
 MAX_SECONDS = 1000 * 365 * 86400.0
 """Keeps every deadline within the years that a `datetime` can show."""
+_FIRST_INSTANT, _LAST_INSTANT = 1.0, 253402214400.0
+"""1970 and the last day of 9999, since `datetime.min` and `datetime.max` do not come back from a float."""
 
 
 def seconds(value: object, field: str, *, zero: bool = True) -> float:
@@ -42,7 +44,7 @@ def instant(value: object, field: str) -> float:
         raise Invalid(
             f"{field} must be a datetime with a time zone, such as datetime.now(UTC); got {value!r}"
         )
-    return value.timestamp()
+    return min(max(value.timestamp(), _FIRST_INSTANT), _LAST_INSTANT)
 
 
 def whole(value: object, field: str, *, least: int = 1) -> int:

@@ -33,8 +33,11 @@ class Signature:
     @functools.cached_property
     def hints(self) -> dict[str, Any]:
         """Read at first use, so that annotations may name classes defined further down."""
+        function = self._function
+        while isinstance(function, functools.partial):
+            function = function.func
         try:
-            return typing.get_type_hints(self._function, include_extras=True)
+            return typing.get_type_hints(function, include_extras=True)
         except (NameError, TypeError) as error:
             raise Invalid(
                 f"the annotations of {self.title} cannot be read: {error}; define its types at module level"
@@ -82,7 +85,7 @@ class Signature:
             left, right = self._values(one), self._values(other)
             passed = left.keys() | right.keys()
             left, right = self._with_defaults(left), self._with_defaults(right)
-            return all(canonical(left.get(name)) == canonical(right.get(name)) for name in passed)
+            return all(_equal(left.get(name), right.get(name)) for name in passed)
         except (Invalid, TypeError):
             return False
 
@@ -109,6 +112,11 @@ class Signature:
             elif parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
                 raise Invalid(f"{self.title} needs {name!r}, which a stored call lacks; give it a default")
         return filled
+
+
+def _equal(left: Any, right: Any) -> bool:
+    # Not every set can be sorted, and not every class can be compared.
+    return (type(left) is type(right) and left == right) or canonical(left) == canonical(right)
 
 
 def encode_by_outline(
