@@ -200,3 +200,4 @@ class Sweeper:
         more = await self._node.storage.write(q.Tidy(retention))
         period = TIDY_EVERY if retention is None else min(TIDY_EVERY, retention / 2)
         self._tidy_at = self._node.host.now() + (0 if more else period)
+        self._nudged = self._nudged or more

@@ -4,7 +4,7 @@ from perdure.core.codec import digest
 from perdure.core.errors import Duplicate, Error, WrongState
 from perdure.core.ledger import mail, starts
 from perdure.core.ledger import tables as t
-from perdure.core.ledger.records import RunRow, key_name, tags_of
+from perdure.core.ledger.records import RunRow, definition_name, key_name, tags_of
 from perdure.core.ledger.requests import Delete, Halt, Kind, Revive, Tidy
 from perdure.core.ledger.transaction import Transaction
 from perdure.core.status import Status
@@ -104,19 +104,28 @@ async def tidy(tx: Transaction, request: Tidy) -> bool:
     gates = await tx.tables.find(t.GATES, expired, limit=_TIDY_BATCH, lock=True)
     if gates:
         await tx.tables.delete(t.GATES, [(gate.name,) for gate in gates])
-    old: list[RunRow] = []
-    if request.retention is not None:
-        cutoff = tx.now - request.retention
-        where: t.Condition = ("finished_at", "<=", cutoff)
-        found = await tx.tables.find(t.RUNS, where, order=("finished_at",), limit=_TIDY_BATCH)
-        await tx.runs.fetch(row.id for row in found)
-        rows = filter(None, (tx.runs.rows[row.id] for row in found))
-        # A run that an observer is being told about stays for the next round.
-        old = [
-            row for row in rows if row.finished_at is not None and row.finished_at <= cutoff and not row.owner
-        ]
-        await _remove(tx, old)
+    old = [] if request.retention is None else await _past_keeping(tx, tx.now - request.retention)
+    await _remove(tx, old)
     return max(len(names), len(gates), len(old)) > _TIDY_BATCH // 2
+
+
+async def _past_keeping(tx: Transaction, cutoff: float) -> list[RunRow]:
+    """An ending that is owed to observers stays for as long as some node could still tell them."""
+    served = {name for node in await tx.tables.find(t.NODES) for name in node.definitions}
+
+    def may_go(row: RunRow) -> bool:
+        owed = row.wake_at is not None and definition_name(row.workflow, row.version) in served
+        return row.finished_at is not None and row.finished_at <= cutoff and not row.owner and not owed
+
+    for limit in (_TIDY_BATCH, 20 * _TIDY_BATCH):  # the second looks past those that must stay
+        found = await tx.tables.find(
+            t.RUNS, ("finished_at", "<=", cutoff), order=("finished_at",), limit=limit
+        )
+        going = [row.id for row in found if may_go(row)][:_TIDY_BATCH]
+        if len(found) < limit or len(going) > _TIDY_BATCH // 2:
+            break
+    await tx.runs.fetch(going)
+    return [row for run in going if (row := tx.runs.rows[run]) is not None and may_go(row)]
 
 
 async def _remove(tx: Transaction, rows: list[RunRow]) -> None:
