@@ -1,12 +1,69 @@
 """The `perdure` command."""
 
-from cyclopts import App
+import os
+import sys
+from collections.abc import Sequence
 
-app = App(name="perdure", help="Durable workflows: run, see and steer them.")
-app.command("perdure.console.demo:demo", name="demo")
-app.command("perdure.console.simulate:app", name="sim")
-app.command("perdure.console.check:check", name="check")
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from perdure import Error
+from perdure.console import terminal
+
+app = App(
+    name="perdure",
+    help="Durable workflows: run, see and steer them.",
+    default_parameter=Parameter(negative=(), show_default=False),
+)
+
+# A command's module is imported only when it is called.
+_COMMANDS = {
+    "Run": {
+        "worker": ("working:worker", "Run workflows and machines."),
+        "serve": ("working:serve", "Serve the dashboard, the HTTP API and webhooks."),
+    },
+    "See": {
+        "runs": ("seeing:runs", "List runs, newest first."),
+        "show": ("seeing:show", "Say what a run has done, and what it is waiting on."),
+        "events": ("seeing:events", "Print a run's log."),
+        "result": ("seeing:result", "Wait for a run's result."),
+        "data": ("seeing:data", "Print a run's document, or its versions."),
+        "schedules": ("seeing:schedules", "List the schedules."),
+    },
+    "Steer": {
+        "start": ("steering:start", "Start a run."),
+        "signal": ("steering:signal", "Send a signal to a workflow's run."),
+        "deliver": ("steering:deliver", "Deliver a payload to a hook."),
+        "send": ("steering:send", "Ask a machine to take a transition."),
+        "update": ("steering:update", "Merge a delta into a machine's document."),
+        "wake": ("steering:wake", "End a run's current sleeps."),
+        "cancel": ("steering:cancel", "Cancel a run."),
+        "retry": ("steering:retry", "Reopen a failed run."),
+        "delete": ("steering:delete", "Remove a finished run."),
+    },
+    "Test": {
+        "demo": ("demo:demo", "Watch runs survive the death of their worker."),
+        "sim": ("simulate:app", "Stage races and faults in the simulator."),
+        "check": ("check:check", "Replay unfinished runs against new code, before you deploy it."),
+    },
+}
+
+for _title, _commands in _COMMANDS.items():
+    _group = Group.create_ordered(_title)
+    for _order, (_name, (_path, _help)) in enumerate(_commands.items()):
+        app.command(f"perdure.console.{_path}", name=_name, help=_help, group=_group, sort_key=_order)
 
 
-def main() -> None:
-    app()
+def main(arguments: Sequence[str] | None = None) -> None:
+    """A user's mistake gets one line, and the status 2 if it is in the command's form, or else 1."""
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        terminal.complain(" ".join(str(error).split()))
+        sys.exit(2)
+    except Error as error:
+        terminal.complain(str(error))
+        sys.exit(1)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,87 @@
+"""What the commands have in common: the way to the store, `--json`, and values."""
+
+import contextlib
+import os
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO
+
+import attrs
+from cyclopts import Parameter
+
+from perdure import Invalid, NotFound, Runtime
+from perdure.console.loading import load_runtime
+from perdure.console.notation import parse_json
+from perdure.core.checks import MAX_VALUE_BYTES
+from perdure.storage import store_for
+
+RunId = Annotated[str, Parameter(help="The run's id.")]
+Value = Annotated[
+    str, Parameter(allow_leading_hyphen=True, help="JSON: inline, as `@file`, or `-` for standard input.")
+]
+StoreOption = Annotated[
+    str | None, Parameter(help="A SQLite path or a URL. By default `$PERDURE_STORE`, then perdure.db.")
+]
+AppOption = Annotated[
+    str | None,
+    Parameter(
+        env_var="PERDURE_APP",
+        help="`MODULE:NAME` of your Runtime, to use its store, keys, plugins and types. It runs nothing.",
+    ),
+]
+
+
+@Parameter(name="*")
+@attrs.frozen(kw_only=True)
+class Common:
+    store: StoreOption = None
+    app: AppOption = None
+    json: Annotated[bool, Parameter(help="Print JSON, for programs.")] = False
+
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[Runtime]:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                runtime = await stack.enter_async_context(client(self.store, self.app, create=False))
+            except NotFound as error:
+                raise NotFound(f"{error}; name yours with --store or $PERDURE_STORE") from None
+            yield runtime
+
+
+DEFAULTS = Common()
+
+
+def client(store: str | None, app: str | None, *, create: bool) -> Runtime:
+    """A runtime that runs nothing."""
+    if not app:
+        return Runtime(store=store_for(store, create=create))
+    runtime = load_runtime(app, store, create=create)
+    runtime._worker = False
+    return runtime
+
+
+def read_value(text: str, where: str) -> Any:
+    if text == "-":
+        return _read(sys.stdin.buffer, "standard input")
+    if text.startswith("--"):  # a value may begin with a hyphen, so a misspelt option arrives here
+        raise Invalid(f"there is no option {text}; --help lists them")
+    if text.startswith("@"):
+        try:
+            with Path(os.path.expanduser(text[1:])).open("rb") as file:
+                return _read(file, text[1:])
+        except OSError as error:
+            raise Invalid(f"{where} cannot be read from {text[1:]!r}: {error.strerror}") from None
+    try:
+        return parse_json(os.fsencode(text), where)
+    except Invalid as error:
+        if text.lstrip().startswith(("{", "[", '"')):
+            raise
+        raise Invalid(f"""{error}; write text as '"text"', and a file as @file""") from None
+
+
+def _read(file: BinaryIO, where: str) -> Any:
+    data = file.read(MAX_VALUE_BYTES + 1)
+    if len(data) > MAX_VALUE_BYTES:
+        raise Invalid(f"{where} has more than {MAX_VALUE_BYTES:,} bytes, the limit of one value")
+    return parse_json(data, where)

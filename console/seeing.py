@@ -1,0 +1,214 @@
+"""The commands that read."""
+
+import sys
+from datetime import UTC, datetime
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from perdure import Event, RunInfo, Timeout
+from perdure.console import documents, terminal, timeline
+from perdure.console.differences import differences, summary
+from perdure.console.documents import document
+from perdure.console.notation import parse_pairs, parse_time
+from perdure.console.options import DEFAULTS, Common, RunId
+from perdure.console.terminal import Cell, moment, print_json, print_table, say, styled
+from perdure.core import checks
+
+_RECENT_EVENTS, _RECENT_LANES = 2000, 20
+
+
+async def runs(
+    *,
+    status: tuple[str, ...] = (),
+    workflow: str | None = None,
+    state: str | None = None,
+    label: tuple[str, ...] = (),
+    attribute: tuple[str, ...] = (),
+    since: str | None = None,
+    until: str | None = None,
+    limit: int = 50,
+    after: str | None = None,
+    common: Common = DEFAULTS,
+) -> None:
+    """List runs, newest first.
+
+    Args:
+        status: pending, busy, waiting, completed, failed, cancelled or discarded. May be repeated.
+        workflow: The name of a workflow or machine.
+        state: A machine's state.
+        label: `name=value`. May be repeated.
+        attribute: `name=value`. May be repeated.
+        since: Created at or after this ISO 8601 time.
+        until: Created before this ISO 8601 time.
+        limit: The most to list; 50 by default.
+        after: The last id of the page before.
+    """
+    async with common.connect() as runtime:
+        listing = runtime.runs(
+            workflow=workflow,
+            status=[name for each in status for name in each.split(",")] or None,
+            labels=parse_pairs(label, "--label"),
+            attributes=parse_pairs(attribute, "--attribute"),
+            state=state,
+            since=parse_time(since, "--since"),
+            until=parse_time(until, "--until"),
+            limit=checks.whole(limit, "--limit") + 1,
+            after=after,
+        )
+        found = [info async for info in listing]
+    if common.json:
+        print_json([document(documents.Run, info) for info in found[:limit]])
+    elif found:
+        print_table(("id", "workflow", "status", "state", "created", "why"), map(_run_row, found[:limit]))
+    else:
+        say("no runs")
+    if len(found) > limit:
+        terminal.complain(f"there are more; raise --limit, or go on with --after {found[limit - 1].id!r}")
+
+
+def _run_row(info: RunInfo) -> list[Cell]:
+    why = timeline.clip(info.error or "; ".join(info.waiting_on), 100)
+    status = terminal.status(info.status)
+    return [info.id, info.workflow, status, info.state or "", moment(info.created_at), why]
+
+
+async def show(run: RunId, /, *, common: Common = DEFAULTS) -> None:
+    """Say what a run has done, and what it is waiting on."""
+    async with common.connect() as runtime:
+        info = await runtime.get(run).info()
+        if common.json:
+            return print_json(document(documents.Run, info))
+        log = await runtime.get(run).events(last=_RECENT_EVENTS)
+    facts: list[tuple[str, Cell | None]] = [
+        ("run", info.id),
+        ("workflow", f"{info.workflow}, version {info.version}"),
+        ("status", terminal.status(info.status)),
+        ("state", info.state),
+        *(("waiting on", reason) for reason in info.waiting_on),
+        ("error", info.error),
+        ("key", info.key),
+        ("parent", info.parent),
+        *(("label", f"{name}={value}") for name, value in info.labels.items()),
+        *(("attribute", f"{name}={value}") for name, value in info.attributes.items()),
+        ("worker", info.owner),
+        ("created", moment(info.created_at)),
+        ("finished" if info.finished_at else "updated", moment(info.finished_at or info.updated_at)),
+    ]
+    print_table((), [(styled(name, "bold"), value) for name, value in facts if value])
+    if lanes := timeline.lanes(log)[-_RECENT_LANES:]:
+        say()
+        print_table(("began", "what", "status", "took", "attempts"), map(_lane_row, lanes))
+    if info.error:
+        for fault in list(timeline.faults(log))[-1:]:
+            for line in ("", f"{fault.where}:", *(fault.traceback or fault.summary).split("\n")):
+                say(line)
+
+
+def _lane_row(lane: timeline.Lane) -> list[Cell]:
+    took = timeline.duration((lane.end or datetime.now(UTC)) - lane.start)
+    return [
+        moment(lane.start),
+        f"{lane.kind} {lane.name}" + (f" ({lane.run})" if lane.run else ""),
+        terminal.status(lane.status),
+        "" if lane.kind == "signal" else took,
+        str(lane.attempts or ""),
+    ]
+
+
+async def events(
+    run: RunId,
+    /,
+    *,
+    after: int = 0,
+    limit: int | None = None,
+    last: int | None = None,
+    common: Common = DEFAULTS,
+) -> None:
+    """Print a run's log, oldest first.
+
+    Args:
+        after: Only those after this position.
+        limit: The most to print.
+        last: Only the newest few.
+    """
+    async with common.connect() as runtime:
+        log = await runtime.get(run).events(after=after, limit=limit, last=last)
+    if common.json:
+        print_json([document(documents.Event, event) for event in log])
+    elif log:
+        print_table(("#", "time", "event", "entity", "data"), map(_event_row, log))
+    else:
+        say("no events")
+
+
+def _event_row(event: Event) -> list[Cell]:
+    kind = f"{event.type} (duplicate)" if event.duplicate else event.type
+    cells = str(event.position), moment(event.at, exact=True), kind, event.entity, timeline.gist(event.data)
+    return [styled(cell, "dim" if event.duplicate else "") for cell in cells]
+
+
+async def result(run: RunId, /, *, timeout: float | None = None, common: Common = DEFAULTS) -> None:
+    """Wait for a run's end, and print its result as JSON.
+
+    Args:
+        timeout: Give up after this many seconds. The run goes on.
+    """
+    async with common.connect() as runtime:
+        handle = runtime.get(run)
+        if timeout is None and sys.stderr.isatty() and (reasons := (await handle.info()).waiting_on):
+            terminal.complain(f"waiting on {'; '.join(reasons)}")
+        outcome = await documents.outcome(handle, timeout)
+        if outcome is None:
+            why = "; ".join((await handle.info()).waiting_on) or "its worker"
+            raise Timeout(f"run {run!r} did not finish within {timeout:g} s. It waits on {why}")
+    if outcome.error is not None:
+        terminal.complain(outcome.error.message)
+        sys.exit(1)
+    print_json(outcome.result)
+
+
+async def data(
+    run: RunId,
+    version: Annotated[str, Parameter(help="`latest`, or such as `1`, `1.2` or `1.2.3`.")] = "latest",
+    /,
+    *,
+    history: bool = False,
+    common: Common = DEFAULTS,
+) -> None:
+    """Print a run's document. With --json it comes with its version.
+
+    Args:
+        history: List every version instead.
+    """
+    async with common.connect() as runtime:
+        versions = await runtime.get(run).history() if history else [await runtime.get(run).data(version)]
+    shown = [document(documents.DataVersion, each) for each in versions]
+    if not history:
+        print_json(shown[0] if common.json else shown[0].data)
+    elif common.json:
+        print_json(shown)
+    elif shown:
+        rows = [
+            (f"{each.version}#{each.ordinal}", moment(each.at), "latest" * each.latest, changes)
+            for each, changes in zip(versions, map(summary, differences(versions)), strict=True)
+        ]
+        print_table(("version", "time", "", "changes"), rows)
+    else:
+        say("no data")
+
+
+async def schedules(*, common: Common = DEFAULTS) -> None:
+    """List the schedules."""
+    async with common.connect() as runtime:
+        found = await runtime.schedules()
+    if common.json:
+        print_json([documents.schedule(each) for each in found])
+    elif found:
+        rows = [
+            (each.name, each.workflow, timeline.rhythm(each), moment(each.next_at), moment(each.last_at))
+            for each in found
+        ]
+        print_table(("name", "workflow", "when", "next", "last"), rows)
+    else:
+        say("no schedules")

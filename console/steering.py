@@ -1,0 +1,199 @@
+"""The commands that start a run or act on one."""
+
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from perdure import Invalid, RunInfo
+from perdure.console import documents, patience, terminal
+from perdure.console.documents import Accepted, Started, document
+from perdure.console.notation import parse_pairs, parse_time
+from perdure.console.options import DEFAULTS, Common, RunId, Value, read_value
+from perdure.console.terminal import print_json, say
+from perdure.core import checks
+
+MessageId = Annotated[str | None, Parameter(help="Names the message, so that a repeat has no effect.")]
+Wait = Annotated[bool, Parameter(negative="--no-wait", help="Wait until the machine has acted on it.")]
+Patience = Annotated[float, Parameter(help="Seconds to wait for a worker's answer; 30 by default.")]
+
+
+async def start(
+    workflow: str,
+    /,
+    *arguments: Value,
+    kwargs: str = "{}",
+    id: str | None = None,
+    key: str | None = None,
+    label: tuple[str, ...] = (),
+    delay: float | None = None,
+    at: str | None = None,
+    priority: int | None = None,
+    timeout: float | None = None,
+    common: Common = DEFAULTS,
+) -> None:
+    """Start a run, and print its id.
+
+    Args:
+        workflow: The name of a workflow or machine that a worker has registered.
+        kwargs: Arguments by name, as one JSON object.
+        id: Names the run for good. Starting it again has no effect.
+        key: Held while the run is unfinished. A second start gets the holder.
+        label: `name=value`. May be repeated.
+        delay: Begin after this many seconds.
+        at: Begin at this ISO 8601 time.
+        priority: Among runs that wait for a limit, a higher one goes first.
+        timeout: Fail the run after this many seconds.
+    """
+    values = [read_value(text, f"argument {number}") for number, text in enumerate(arguments, 1)]
+    named = read_value(kwargs, "--kwargs")
+    if not isinstance(named, dict):
+        raise Invalid("""--kwargs must be a JSON object, such as '{"rush": true}'""")
+    async with common.connect() as runtime:
+        definition = (await runtime.definition(workflow)).options(
+            id=id,
+            key=key,
+            labels=parse_pairs(label, "--label"),
+            delay=delay,
+            at=parse_time(at, "--at"),
+            priority=priority,
+            timeout=timeout,
+        )
+        run = await runtime.start(definition, *values, **named)  # type: ignore[call-overload]
+    if common.json:
+        return print_json(Started(run.id, run.created))
+    say(run.id)
+    if not run.created:
+        terminal.complain("that run exists already, so nothing was started")
+
+
+async def signal(
+    run: RunId, name: str, payload: Value = "null", /, *, id: MessageId = None, common: Common = DEFAULTS
+) -> None:
+    """Send a signal to a workflow's run.
+
+    Args:
+        name: What the workflow passes to `receive`.
+    """
+    value = read_value(payload, "the payload")
+    async with common.connect() as runtime:
+        await runtime.get(run).signal(name, value, id=id)
+    _accepted(common, run, f"sent {name} to {run}")
+
+
+async def deliver(
+    token: Annotated[str, Parameter(allow_leading_hyphen=True, help="The hook's token.")],
+    payload: Value = "null",
+    /,
+    *,
+    id: MessageId = None,
+    common: Common = DEFAULTS,
+) -> None:
+    """Deliver a payload to the hook that holds a token."""
+    value = read_value(payload, "the payload")
+    async with common.connect() as runtime:
+        run = await runtime.deliver(token, value, id=id)
+    _accepted(common, run.id, f"delivered to {run.id}")
+
+
+async def send(
+    run: RunId,
+    transition: str,
+    payload: Value = "null",
+    /,
+    *,
+    queue: bool = False,
+    wait: Wait = True,
+    id: MessageId = None,
+    timeout: Patience = patience.PATIENCE,
+    common: Common = DEFAULTS,
+) -> None:
+    """Ask a machine to take a transition.
+
+    Args:
+        transition: The name of one of its `On`s.
+        queue: If the machine is busy, wait in line instead of failing.
+    """
+    value, seconds = read_value(payload, "the payload"), checks.seconds(timeout, "--timeout", zero=False)
+    async with common.connect() as runtime:
+        handle = runtime.get(run)
+        info = await patience.answer(
+            handle, handle.send(transition, value, wait=wait, queue=queue, id=id), seconds
+        )
+    _report(common, info)
+
+
+async def update(
+    run: RunId,
+    delta: Value,
+    /,
+    *,
+    bump: Literal["none", "patch", "minor", "major"] = "none",
+    wait: Wait = True,
+    id: MessageId = None,
+    timeout: Patience = patience.PATIENCE,
+    common: Common = DEFAULTS,
+) -> None:
+    """Merge a delta into a machine's document.
+
+    Args:
+        bump: The part of the version number to raise.
+    """
+    value, seconds = read_value(delta, "the delta"), checks.seconds(timeout, "--timeout", zero=False)
+    async with common.connect() as runtime:
+        handle = runtime.get(run)
+        await patience.answer(handle, handle.update(value, bump=bump, wait=wait, id=id), seconds)
+    _accepted(common, run, f"updated {run}")
+
+
+async def cancel(
+    run: RunId, /, *, reason: str | None = None, force: bool = False, common: Common = DEFAULTS
+) -> None:
+    """Cancel a run, and let it clean up.
+
+    Args:
+        reason: Kept in the log.
+        force: End it at once, with no clean-up and no need for a worker.
+    """
+    async with common.connect() as runtime:
+        await runtime.get(run).cancel(reason, force=force)
+        info = await runtime.get(run).info()
+    _accepted(common, run, f"{run} is {info.status}" if info.status.finished else f"asked {run} to stop")
+
+
+async def retry(run: RunId, /, *, force: bool = False, common: Common = DEFAULTS) -> None:
+    """Reopen a failed run. Its finished steps are kept.
+
+    Args:
+        force: Even if it ran steps in reaction to the failure, which are not undone.
+    """
+    async with common.connect() as runtime:
+        await runtime.get(run).retry(force=force)
+    _accepted(common, run, f"reopened {run}")
+
+
+async def wake(run: RunId, /, *, common: Common = DEFAULTS) -> None:
+    """End a run's current sleeps."""
+    async with common.connect() as runtime:
+        await runtime.get(run).wake()
+    _accepted(common, run, f"woke {run}")
+
+
+async def delete(run: RunId, /, *, common: Common = DEFAULTS) -> None:
+    """Remove a finished run, with its log, data and streams."""
+    async with common.connect() as runtime:
+        await runtime.get(run).delete()
+    _accepted(common, run, f"deleted {run}")
+
+
+def _accepted(common: Common, run: str, words: str) -> None:
+    if common.json:
+        print_json(Accepted(run))
+    else:
+        say(words)
+
+
+def _report(common: Common, info: RunInfo) -> None:
+    if common.json:
+        print_json(document(documents.Run, info))
+    else:
+        say(f"{info.id} is {info.status} in state {info.state}")

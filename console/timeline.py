@@ -1,0 +1,207 @@
+"""A stretch of a run's log as people think of it: states, steps and their attempts, waits, children."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import attrs
+
+from perdure import Event, Schedule
+
+_OUTCOMES = {
+    "step_completed": "completed",
+    "step_failed": "failed",
+    "step_cancelled": "cancelled",
+    "wait_completed": "completed",
+    "wait_cancelled": "cancelled",
+    "hook_disposed": "completed",
+    "hook_conflict": "failed",
+    "child_completed": "completed",
+    "child_failed": "failed",
+    "child_cancelled": "cancelled",
+}
+_ENDINGS = frozenset({"run_completed", "run_failed", "run_cancelled", "run_discarded"})
+_TIMES = frozenset({"due", "deadline", "start_at"})
+_INTERNAL = frozenset({"rules", "setback", "first", "errors", "sleep"})
+
+
+@attrs.define
+class Span:
+    """`phase` is `queued`, `busy`, `waiting`, `backoff`, `completed`, `failed` or `cancelled`."""
+
+    phase: str
+    start: datetime
+    end: datetime | None = None
+    note: str = ""
+
+
+@attrs.define
+class Lane:
+    kind: str
+    name: str
+    position: int
+    """That of its latest event."""
+    spans: list[Span] = attrs.Factory(list)
+    attempts: int = 0
+    run: str | None = None
+    """A child's id."""
+
+    @property
+    def status(self) -> str:
+        return self.spans[-1].phase
+
+    @property
+    def start(self) -> datetime:
+        return self.spans[0].start
+
+    @property
+    def end(self) -> datetime | None:
+        return self.spans[-1].end
+
+    def begin(self, phase: str, at: datetime, note: str = "") -> None:
+        if self.spans and self.end is None:
+            self.spans[-1].end = at
+        self.spans.append(Span(phase, at, note=note))
+
+    def finish(self, outcome: str, at: datetime, note: str = "") -> None:
+        if not self.spans or self.end is not None:
+            self.begin(outcome, at)
+        last = self.spans[-1]
+        last.phase, last.end, last.note = outcome, at, note or last.note
+
+
+@attrs.frozen
+class Fault:
+    """An exception that the log records."""
+
+    where: str
+    summary: str
+    traceback: str
+    at: datetime
+    position: int
+
+
+def lanes(events: Iterable[Event]) -> list[Lane]:
+    """In the order of their beginnings. One that began before `events` goes by its entity's name."""
+    found: dict[object, Lane] = {}
+    state: Lane | None = None
+    for event in events:
+        kind, at = event.entity.partition("-")[0], event.at
+        if event.duplicate:
+            continue
+        if kind in ("step", "wait", "hook", "child"):
+            lane = found.setdefault(event.entity, Lane(kind, event.entity, 0))
+            lane.position = event.position
+            _advance(lane, event)
+        elif kind == "signal":
+            found[event.position] = lane = Lane(kind, event.entity.partition("-")[2], event.position)
+            lane.finish("failed" if "rejected" in event.data else "completed", at)
+        elif event.type == "state_entered":
+            if state is not None:
+                state.finish("completed", at)
+                state.position = event.position
+            found[event.position] = state = Lane("state", event.data["state"], event.position)
+            state.begin("waiting", at)
+        elif event.type in _ENDINGS:
+            outcome = event.type.removeprefix("run_").replace("discarded", "cancelled")
+            for lane in found.values():
+                if lane.end is None:
+                    lane.finish(outcome if lane is state else "cancelled", at)
+        elif event.type == "run_retried" and state is not None:
+            state.begin("waiting", at)
+    return list(found.values())
+
+
+def _advance(lane: Lane, event: Event) -> None:
+    at = event.at
+    match event.type, event.data:
+        case "step_created", {"name": name}:
+            lane.name = name
+            lane.begin("queued", at)
+        case "step_started", {"attempt": attempt}:
+            lane.attempts = attempt
+            lane.begin("busy", at, f"attempt {attempt}")
+        case "step_retrying", data:
+            error = data.get("error")
+            lane.finish("failed", at, _summary(error) if error else "its process stopped")
+            lane.begin("backoff", at, f"until {_instant(data['due'])}")
+        case "wait_created", data:
+            lane.kind = "sleep" if data.get("sleep") else "timer"
+            lane.name = duration(timedelta(seconds=max(0, data["due"] - at.timestamp())))
+            lane.begin("waiting", at, f"until {_instant(data['due'])}")
+        case "hook_created", data:
+            lane.kind, lane.name = "webhook" if data.get("web") else "hook", data["token"]
+            lane.begin("waiting", at)
+        case "hook_received", _:
+            lane.begin("waiting", at, "after a delivery")
+        case "child_created", data:
+            lane.name, lane.run = data["workflow"], data["id"]
+            lane.kind = "spawn" if data.get("detached") else "child"
+            lane.begin("waiting", at)
+        case "child_started", {"id": run}:
+            lane.run = run
+            if lane.kind == "spawn":
+                lane.finish("completed", at)
+            elif not lane.spans:
+                lane.begin("waiting", at)
+        case type, data:
+            lane.finish(_OUTCOMES[type], at, _summary(data["error"]) if "error" in data else "")
+
+
+def faults(events: Iterable[Event]) -> Iterator[Fault]:
+    """Oldest first. A step's last failure and the run's, where they are the same, count once."""
+    names: dict[str, str] = {}
+    last = None
+    for event in events:
+        if event.type in ("step_created", "child_created"):
+            data = event.data
+            names[event.entity] = f"step {data['name']}" if "name" in data else f"child {data['workflow']}"
+        elif event.type in ("step_retrying", "step_failed", "child_failed", "run_failed"):
+            data = event.data
+            if event.duplicate or "error" not in data or (event.type, data["error"]) == ("run_failed", last):
+                continue
+            last, where = data["error"], names.get(event.entity, event.entity)
+            if event.type.startswith("step"):
+                where += f", attempt {data['attempt'] - (event.type == 'step_retrying')}"
+            yield Fault(where, _summary(last), last.get("traceback", "").rstrip(), event.at, event.position)
+
+
+def gist(data: Mapping[str, Any], width: int = 160) -> str:
+    """An event's fields on one line."""
+    parts = []
+    for name, value in data.items():
+        if name == "error":
+            parts.append(_summary(value)[: width + 1])
+        elif name in _TIMES:
+            parts.append(f"{name}={_instant(value)}")
+        elif name not in _INTERNAL and (name != "message" or len(data) == 1):
+            parts.append(f"{name}={json.dumps(value, ensure_ascii=False)[: width + 1]}")
+    return clip(" ".join(parts), width)
+
+
+def clip(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def duration(span: timedelta) -> str:
+    seconds = max(0.0, span.total_seconds())
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    for unit, size, limit in (("s", 1, 60), ("min", 60, 60), ("h", 3600, 48)):
+        if round(seconds / size, 1) < limit:
+            return f"{round(seconds / size, 1):g} {unit}"
+    return f"{round(seconds / 86400, 1):g} d"
+
+
+def rhythm(schedule: Schedule) -> str:
+    return f"every {duration(schedule.every)}" if schedule.every else f"{schedule.cron} ({schedule.zone})"
+
+
+def _summary(failure: Mapping[str, Any]) -> str:
+    name = failure["type"].rpartition(":")[2].rpartition(".")[2]
+    return f"{name}: {failure['message']}" if failure["message"] else str(name)
+
+
+def _instant(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds").replace("+00:00", "Z")

@@ -1,0 +1,101 @@
+"""The commands that stay up until they are told to stop: `worker` and `serve`."""
+
+import asyncio
+import os
+import secrets
+import signal
+import socket
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from perdure import Invalid
+from perdure.console import terminal
+from perdure.console.loading import load_runtime
+from perdure.console.options import AppOption, StoreOption, client
+
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"], Parameter(help="The least to log; `info` by default.")
+]
+
+
+def worker(target: str, /, *, store: StoreOption = None, log_level: LogLevel = "info") -> None:
+    """Run workflows and machines until SIGTERM or Ctrl-C.
+
+    Args:
+        target: `MODULE:NAME` of a Runtime, or of a list of workflows and machines.
+    """
+    runtime = load_runtime(target, store)
+    terminal.log_to_stderr(log_level)
+
+    async def work() -> None:
+        stop = _stop_signal()
+        async with runtime:
+            terminal.say(f"worker ready: {target}, process {os.getpid()}")
+            await stop.wait()
+
+    asyncio.run(work())
+
+
+def serve(
+    target: str | None = None,
+    /,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8420,
+    token: Annotated[str | None, Parameter(env_var="PERDURE_TOKEN")] = None,
+    store: StoreOption = None,
+    app: AppOption = None,
+    log_level: LogLevel = "info",
+) -> None:
+    """Serve the dashboard, the HTTP API and webhooks.
+
+    Args:
+        target: `MODULE:NAME`, to be a worker as well.
+        host: The address to listen on; 127.0.0.1 by default.
+        port: 8420 by default; 0 takes any that is free.
+        token: What callers must show. Without it, one is made and printed.
+    """
+    try:
+        from perdure.console.web import create_app
+        from perdure.console.web.server import Server, listen
+    except ModuleNotFoundError as error:
+        raise Invalid(
+            f'serve needs {error.name}, of the extra "web"; in a clone of perdure, run: pip install ".[web]"'
+        ) from None
+    runtime = load_runtime(target, store) if target else client(store, app, create=True)
+    terminal.log_to_stderr(log_level)
+    secret = secrets.token_hex(16) if token is None else token
+    server = Server(create_app(runtime, token=secret))
+
+    async def work(listener: socket.socket) -> None:
+        stop = _stop_signal()
+        async with runtime:
+            serving = asyncio.create_task(server.serve([listener]))
+            serving.add_done_callback(lambda _: stop.set())
+            address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
+            terminal.say(f"dashboard: {address}" + (f"?token={secret}" if token is None else ""))
+            if token is None:
+                terminal.say(f"token: {secret}")
+            await stop.wait()
+            server.should_exit = True
+        # The runtime stops first, since that ends the streams and waits that hold connections open.
+        await serving
+
+    with listen(host, port) as listener:
+        asyncio.run(work(listener))
+
+
+def _stop_signal() -> asyncio.Event:
+    """Is set by SIGTERM or Ctrl-C. Ctrl-C after that ends the process at once, which loses nothing."""
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # Wrappers such as `timeout` send it twice, to the process and to its group.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        loop.call_soon_threadsafe(stop.set)
+
+    signal.signal(signal.SIGINT, handle)
+    signal.signal(signal.SIGTERM, handle)
+    return stop
