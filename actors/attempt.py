@@ -60,6 +60,7 @@ class Attempt:
             self.started_at = self._beat_at = node.host.now()
             self._check_time()
         self._task = node.loop.create_task(self._run(), context=contextvars.Context())
+        self._task.add_done_callback(self._never_began)
 
     def abort(self) -> None:
         """Ends it with no outcome."""
@@ -92,6 +93,8 @@ class Attempt:
             self.actor.tell(Report(self, content, self.actor.node.host.now()))
 
     async def _run(self) -> None:
+        assert self._task is not None
+        self._task.remove_done_callback(self._never_began)
         CURRENT.set(self)
         result: Raw | None = None
         error: Exception | None = None
@@ -117,6 +120,10 @@ class Attempt:
             error = StepError(f"step {self.name!r} raised {strange!r}, which is not an Exception")
         self._task = None  # its context refers back to this attempt
         self._finish(result, error)
+
+    def _never_began(self, task: "asyncio.Task[None]") -> None:
+        """A loop that shuts down cancels every task, and the runtime must not wait for this one."""
+        self._finish(None, None)
 
     def _finish(self, result: Raw | None, error: Exception | None) -> None:
         if not self.done:

@@ -325,9 +325,9 @@ class RunActor:
             self._void(turn, None)
             raise
         self._poked = True
-        self._go_on(turn)
+        self._go_on(turn, len(decided))
 
-    def _go_on(self, turn: Turn) -> None:
+    def _go_on(self, turn: Turn, decided: int = 0) -> None:
         for entity in turn.cancelled:
             self.steps.abort(entity)
         for attempt in turn.prepared:
@@ -335,7 +335,8 @@ class RunActor:
                 attempt.abort()
             else:
                 self.steps.launch(attempt)
-        if self.tail.head >= checks.WARN_EVENTS > self.tail.head - len(turn.events) and not self.machine:
+        before = self.tail.head - len(turn.events) - decided
+        if before < checks.WARN_EVENTS <= self.tail.head and not self.machine:
             logger.warning(
                 "run %r has %d events; use continue_as_new to keep its replay short", self.id, self.tail.head
             )

@@ -121,6 +121,8 @@ class Steps:
                 turn.ask(started, attempt.invocation.gates)
             else:
                 turn.record(started)
+        while turn.ending is not None and turn.prepared:  # the log filled up
+            turn.prepared.pop().abort()
         if len(starting) > 64:
             effects.ready = dict(effects.ready)  # a dict scans past its deleted front at each iteration
 

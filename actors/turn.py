@@ -62,6 +62,8 @@ class Turn:
         return self.written
 
     def record(self, event: Event) -> None:
+        if not self.has_room():
+            return
         event.at = self.now
         kind = type(event)
         if (consequence := _CONSEQUENCES.get(kind)) is not None:
@@ -74,6 +76,8 @@ class Turn:
 
     def ask(self, started: Event, gates: list[q.Gate]) -> None:
         """The store records `started` if it has permits for all the gates."""
+        if not self.has_room():
+            return
         started.at = self.now
         self.asked[started.entity] = started
         self.extras.asks.append(q.Ask(started.entity, gates, self.codec.pack([started])))
@@ -131,7 +135,7 @@ class Turn:
     def has_room(self) -> bool:
         """Fails a workflow whose log has room for nothing but its ending."""
         length = self.actor.tail.head + len(self.events) + len(self.claimed) + len(self.asked)
-        if length < checks.MAX_EVENTS - 1 or self.actor.machine:
+        if self.actor.machine or (length < checks.MAX_EVENTS - 1 and self.ending is None):
             return True
         if self.ending is None:
             self.fail(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import inspect
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -125,7 +126,8 @@ async def run_directly(
             return await function(*args, **kwargs)
         attempt = CURRENT.get(None)
         in_thread = asyncio.to_thread if attempt is None else attempt.actor.node.host.in_thread
-        return await in_thread(lambda: function(*args, **kwargs))
+        result = await in_thread(lambda: function(*args, **kwargs))
+        return await result if inspect.iscoroutine(result) else result  # a plain wrapper has only made it
     finally:
         _STAND_IN.reset(token)
 

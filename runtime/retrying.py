@@ -2,8 +2,8 @@
 
 from perdure.actors.node import Node
 from perdure.actors.replica import events_of
+from perdure.core import checks, history, spans
 from perdure.core import events as ev
-from perdure.core import history, spans
 from perdure.core.errors import WrongState
 from perdure.core.ledger.mail import no_run
 from perdure.core.ledger.queries import Log, Stored
@@ -24,6 +24,8 @@ async def retry(node: Node, run: str, force: bool) -> None:
 async def _plan(node: Node, stored: Stored, force: bool) -> list[Revival]:
     """The run's revival, after those of the children that failed it or were cancelled by its failure."""
     row, log = stored.row, events_of(stored.log, node.codec)
+    if len(log) >= checks.MAX_EVENTS - 1 and not row.machine:
+        raise WrongState(f"the log of run {row.id!r} is full, so it cannot be retried; start a new run")
     entries = history.effective(log)
     position, ending = next(entry for entry in entries if type(entry[1]) in ev.ENDINGS)
     highest = max(event.entity for event in log)

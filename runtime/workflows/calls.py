@@ -10,6 +10,7 @@ from perdure.actors.behaviour import Command, Divergence
 from perdure.core import events as ev
 from perdure.core.errors import HookConflict, Invalid
 from perdure.core.events import RULES, Event, type_name
+from perdure.core.failures import Failure
 from perdure.steps import StepInvocation
 from perdure.workflows.loop import Handle
 from perdure.workflows.payloads import Payloads
@@ -213,9 +214,11 @@ class Calls:
         consumer = self.open.get(event.entity)
         return 0 < event.entity < self.next if consumer is None else RULES[type(event)].group in consumer.seen
 
-    def mismatch(self, event: Event, position: int) -> Divergence:
+    def mismatch(self, event: Event, position: int, failure: Failure | None) -> Divergence:
         consumer = self.open.get(event.entity)
         asked = "nothing" if consumer is None else _describe(consumer.command)
+        if failure is not None:
+            asked += f", having raised {failure!s:.500}"
         return Divergence(
             f"at position {position} the log holds {_describe(event)}, where the code asked for {asked}"
         )

@@ -78,6 +78,10 @@ class Life:
         self._stages: Iterator[None] | None = None
         self._over = False
 
+    @property
+    def failure(self) -> Failure | None:
+        return self._outcome.error if isinstance(self._outcome, ev.RunFailed) else None
+
     def gates(self) -> list[Gate]:
         workflow = self._replayer.workflow
         try:

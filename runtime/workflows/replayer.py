@@ -66,7 +66,7 @@ class Replayer:
         entities = self.calls.next - 1
         if not self._offer(event):
             if not self._is_copy(event):
-                raise self.calls.mismatch(event, position)
+                raise self.calls.mismatch(event, position, self.life.failure)
             logger.debug(
                 "run %r: skipped the copy of %s at position %d", self.run, ev.type_name(event), position
             )
