@@ -21,7 +21,7 @@ _OUTCOMES = {
     "child_failed": "failed",
     "child_cancelled": "cancelled",
 }
-_ENDINGS = frozenset({"run_completed", "run_failed", "run_cancelled", "run_discarded"})
+ENDINGS = frozenset({"run_completed", "run_failed", "run_cancelled", "run_discarded"})
 _TIMES = frozenset({"due", "deadline", "start_at"})
 _INTERNAL = frozenset({"rules", "setback", "first", "errors", "sleep"})
 
@@ -103,7 +103,7 @@ def lanes(events: Iterable[Event]) -> list[Lane]:
                 state.position = event.position
             found[event.position] = state = Lane("state", event.data["state"], event.position)
             state.begin("waiting", at)
-        elif event.type in _ENDINGS:
+        elif event.type in ENDINGS:
             outcome = event.type.removeprefix("run_").replace("discarded", "cancelled")
             for lane in found.values():
                 if lane.end is None:

@@ -1,0 +1,228 @@
+"""The JSON API. Each operation is declared once, and both its route and its description come from that."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from perdure import MachineRun, Runtime, Status
+from perdure.console import documents as out
+from perdure.console import patience
+from perdure.console.documents import document
+from perdure.console.web import inputs, streams, wire
+
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[object]])
+Run = MachineRun[Any]
+
+
+class RunPage(Struct):
+    """Newest first. `next` is the `after` of the next page, or null on the last."""
+
+    runs: list[out.Run]
+    next: str | None
+
+
+class EventPage(Struct):
+    """Oldest first. `next` is the `after` of the next page, or null on the last."""
+
+    events: list[out.Event]
+    next: int | None
+
+
+@attrs.frozen
+class Operation:
+    """A handler asks for what it needs by name: `request`, `runtime`, `run`, `query` or `body`."""
+
+    method: str
+    path: str
+    answers: Mapping[int, object]
+    """The type of the body for each status of success. The first is the usual one."""
+    handler: Callable[..., Awaitable[object]]
+    needs: Mapping[str, Any]
+
+    async def respond(self, request: Request) -> Response:
+        runtime = wire.runtime_of(request)
+        at_hand = {"request": request, "runtime": runtime}
+        at_hand["query"] = wire.query(request, self.needs.get("query", inputs.Input))
+        if "run" in self.needs:
+            at_hand["run"] = runtime.get(wire.segment(request, "id"))
+        if "body" in self.needs:
+            at_hand["body"] = await wire.body(request, self.needs["body"])
+        answer = await self.handler(**{name: at_hand[name] for name in self.needs})
+        return (
+            answer if isinstance(answer, Response) else wire.json_response(answer, next(iter(self.answers)))
+        )
+
+
+OPERATIONS: list[Operation] = []
+
+
+def _operation(method: str, path: str, answers: Mapping[int, object]) -> Callable[[Handler], Handler]:
+    def declare(handler: Handler) -> Handler:
+        needs = {name: each.annotation for name, each in inspect.signature(handler).parameters.items()}
+        OPERATIONS.append(Operation(method, f"/api{path}", answers, handler, needs))
+        return handler
+
+    return declare
+
+
+def routes() -> list[Route]:
+    """One route a path, so that a refused method is told all that are allowed."""
+    by_path: dict[str, dict[str, Operation]] = defaultdict(dict)
+    for operation in OPERATIONS:
+        by_path[operation.path][operation.method] = operation
+
+    def route(path: str, methods: Mapping[str, Operation]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            return await methods[request.method.replace("HEAD", "GET")].respond(request)
+
+        return Route(path, endpoint, methods=list(methods))
+
+    return [route(*each) for each in by_path.items()]
+
+
+@_operation("GET", "/runs", {200: RunPage})
+async def list_runs(runtime: Runtime, query: inputs.Listing) -> RunPage:
+    """List runs."""
+    listing = runtime.runs(
+        **query.arguments(), status=query.status or None, limit=query.limit + 1, after=query.after
+    )
+    runs = [document(out.Run, info) async for info in listing]
+    return RunPage(runs[: query.limit], runs[-2].id if len(runs) > query.limit else None)
+
+
+@_operation("POST", "/runs", {201: out.Started, 200: out.Started})
+async def start_run(request: Request, runtime: Runtime, body: inputs.Start) -> Response:
+    """Start a run. 200 if its id or key names one that exists."""
+    definition = (await runtime.definition(body.workflow)).options(
+        id=body.id,
+        key=body.key,
+        labels=body.labels,
+        delay=body.delay,
+        at=body.at,
+        priority=body.priority,
+        timeout=body.timeout,
+    )
+    run = await runtime.start(definition, *body.args, **body.kwargs)  # type: ignore[call-overload]
+    location = f"{wire.prefix(request)}/api/runs/{wire.to_segment(run.id)}"
+    return wire.json_response(out.Started(run.id, run.created), 200 + run.created, {"Location": location})
+
+
+@_operation("GET", "/counts", {200: dict[Status, int]})
+async def count_runs(runtime: Runtime, query: inputs.Filter) -> dict[Status, int]:
+    """Count runs by status."""
+    return await runtime.counts(**query.arguments())
+
+
+@_operation("GET", "/runs/{id}", {200: out.Run})
+async def get_run(run: Run) -> out.Run:
+    """A run's summary, with what it is waiting on."""
+    return document(out.Run, await run.info())
+
+
+@_operation("DELETE", "/runs/{id}", {200: out.Accepted})
+async def delete_run(run: Run) -> out.Accepted:
+    """Remove a finished run."""
+    await run.delete()
+    return out.Accepted(run.id)
+
+
+@_operation("GET", "/runs/{id}/events", {200: EventPage})
+async def list_events(run: Run, query: inputs.Excerpt) -> EventPage:
+    """A run's log."""
+    events = await run.events(after=query.after, limit=query.limit + 1)
+    page = [document(out.Event, event) for event in events[: query.limit]]
+    return EventPage(page, page[-1].position if len(events) > query.limit else None)
+
+
+@_operation("GET", "/runs/{id}/result", {200: out.Outcome, 202: out.Outcome})
+async def get_result(run: Run, query: inputs.Waiting) -> out.Outcome | Response:
+    """How a run ended. 202 while it has not."""
+    outcome = await out.outcome(run, query.timeout)
+    while outcome is None:
+        if not (status := (await run.info()).status).finished:
+            return wire.json_response(out.Outcome(status), 202)
+        outcome = await out.outcome(run, 0)
+    return outcome
+
+
+@_operation("GET", "/runs/{id}/data", {200: out.DataVersion, 304: None})
+async def get_data(request: Request, run: Run, query: inputs.Version) -> Response:
+    """A run's document, with an ETag. 304 if `If-None-Match` has it."""
+    found = await run.data(query.version)
+    etag = f'"{found.etag}"'
+    return wire.unchanged(request, etag) or wire.json_response(
+        document(out.DataVersion, found), headers={"ETag": etag, "Cache-Control": "private, no-cache"}
+    )
+
+
+@_operation("GET", "/runs/{id}/history", {200: list[out.DataVersion]})
+async def list_versions(run: Run, query: inputs.Recent) -> list[out.DataVersion]:
+    """The last versions of a run's document, oldest first."""
+    return [document(out.DataVersion, each) for each in await run.history(last=query.last)]
+
+
+@_operation("GET", "/runs/{id}/streams/{name}", {200: streams.EventStream, 204: None})
+async def read_stream(request: Request, run: Run, query: inputs.Resume) -> Response:
+    """A stream as server-sent events: a message for each Chunk, then `end`. 204 if nothing is left."""
+    return await streams.respond(request, run, wire.segment(request, "name"), query.start)
+
+
+@_operation("POST", "/runs/{id}/signal", {202: out.Accepted})
+async def signal_run(run: Run, body: inputs.Signal) -> out.Accepted:
+    """Send a signal to a workflow's run."""
+    await run.signal(body.name, body.payload, id=body.id)
+    return out.Accepted(run.id)
+
+
+@_operation("POST", "/runs/{id}/send", {200: out.Run})
+async def send_transition(run: Run, body: inputs.Send) -> out.Run:
+    """Ask a machine to take a transition."""
+    sending = run.send(body.name, body.payload, wait=body.wait, queue=body.queue, id=body.id)
+    return document(out.Run, await patience.answer(run, sending))
+
+
+@_operation("POST", "/runs/{id}/update", {200: out.Accepted})
+async def update_data(run: Run, body: inputs.Update) -> out.Accepted:
+    """Merge a delta into a machine's document."""
+    await patience.answer(run, run.update(body.delta, bump=body.bump, wait=body.wait, id=body.id))
+    return out.Accepted(run.id)
+
+
+@_operation("POST", "/runs/{id}/cancel", {202: out.Accepted})
+async def cancel_run(run: Run, body: inputs.Cancel) -> out.Accepted:
+    """Cancel a run. It has no effect on a finished one."""
+    await run.cancel(body.reason, force=body.force)
+    return out.Accepted(run.id)
+
+
+@_operation("POST", "/runs/{id}/retry", {202: out.Accepted})
+async def retry_run(run: Run, body: inputs.Retry) -> out.Accepted:
+    """Reopen a failed run."""
+    await run.retry(force=body.force)
+    return out.Accepted(run.id)
+
+
+@_operation("POST", "/runs/{id}/wake", {202: out.Accepted})
+async def wake_run(run: Run) -> out.Accepted:
+    """End a run's current sleeps."""
+    await run.wake()
+    return out.Accepted(run.id)
+
+
+@_operation("POST", "/deliver", {202: out.Accepted})
+async def deliver(runtime: Runtime, body: inputs.Delivery) -> out.Accepted:
+    """Deliver a payload to the hook that holds a token."""
+    return out.Accepted((await runtime.deliver(body.token, body.payload, id=body.id)).id)
+
+
+@_operation("GET", "/schedules", {200: list[out.Schedule]})
+async def list_schedules(runtime: Runtime) -> list[out.Schedule]:
+    """List the schedules."""
+    return [out.schedule(each) for each in await runtime.schedules()]

@@ -1,0 +1,102 @@
+"""The application: every request passes the guard, and every error becomes an answer."""
+
+from urllib.parse import urlencode
+
+from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from perdure import Error, Invalid, Runtime
+from perdure.console.web import api, dashboard, openapi, pages, webhooks, wire
+from perdure.console.web.guard import Guard
+
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": pages.POLICY,
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_SIGN_IN_BYTES = 4096
+
+
+def create_app(runtime: Runtime, *, token: str) -> Starlette:
+    """The HTTP API, webhooks and dashboard of a runtime, which the caller starts on the server's loop.
+
+    It may be mounted under any prefix. Every route but the webhooks' needs the `token`.
+    """
+    if not isinstance(runtime, Runtime):
+        raise Invalid(f"create_app takes a Runtime, not a {type(runtime).__name__}")
+    guard = Guard(token)
+    app = Starlette(
+        routes=[*api.routes(), openapi.ROUTE, webhooks.ROUTE, *dashboard.ROUTES],
+        middleware=[Middleware(_Gate, guard)],
+        exception_handlers={Error: _explain, HTTPException: _explain, ClientDisconnect: _gone},
+    )
+    app.router.redirect_slashes = False
+    app.state.runtime, app.state.guard = runtime, guard
+    return app
+
+
+class _Gate:
+    """Stands before the router, so that a new route cannot be left open by mistake."""
+
+    def __init__(self, app: ASGIApp, guard: Guard) -> None:
+        self._app, self._guard = app, guard
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        scope = {**scope, "path": wire.routable(scope)}
+        request = Request(scope, receive)
+        try:
+            answer = await self._admit(request)
+        except Error as error:
+            answer = await _explain(request, error)
+        except ClientDisconnect:
+            return
+        await (answer or self._app)(scope, receive, send_with_headers)
+
+    async def _admit(self, request: Request) -> Response | None:
+        """`None` lets the request through."""
+        query = request.query_params
+        if _area(request) == "api":
+            self._guard.check_api(request)
+        elif _area(request) != "webhooks":
+            rest = urlencode([pair for pair in query.multi_items() if pair[0] not in ("token", "sign-in")])
+            if "token" in query and request.method == "GET":
+                return self._guard.sign_in(request, query["token"], rest)
+            if "sign-in" in query and request.method == "POST":
+                form = await wire.form(request, _SIGN_IN_BYTES)
+                return self._guard.sign_in(request, form.get("token", ""), rest)
+            self._guard.check_page(request)
+        return None
+
+
+def _area(request: Request) -> str:
+    return wire.route_path(request.scope).removeprefix("/").partition("/")[0]
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    assert isinstance(error, Error | HTTPException)
+    problem, status, headers = wire.problem_of(error)
+    if _area(request) in ("api", "webhooks") or request.headers.get("accept") == "application/json":
+        return wire.json_response(problem, status, headers)
+    template = "sign_in.html" if status == 401 else "problem.html"
+    return pages.render(request, template, {"problem": problem}, status, headers)
+
+
+async def _gone(request: Request, error: Exception) -> Response:
+    return Response(status_code=400)

@@ -1,0 +1,107 @@
+"""What the page of one run shows. It reads a bounded stretch of the log, however long that is."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+from typing import Any
+
+from perdure import Event, MachineRun, RunInfo
+from perdure.console import timeline
+from perdure.console.differences import differences
+from perdure.console.web.diagram import draw
+
+_EVENTS_SHOWN = 200
+_EVENTS_READ = 1500
+"""More than are shown, since a step's name is in its first event."""
+_LANES_SHOWN, _FAULTS_SHOWN, _VERSIONS_SHOWN = 100, 10, 20
+
+
+async def gather(run: MachineRun[Any], info: RunInfo, upto: int | None) -> dict[str, Any]:
+    """`upto` is the position of the last event to show; by default the newest."""
+    if upto is None:
+        log = await run.events(last=_EVENTS_READ)
+        total = log[-1].position
+    else:
+        total = (await run.events(last=1))[-1].position
+        upto = min(upto, total)
+        log = await run.events(after=max(0, upto - _EVENTS_READ), limit=min(upto, _EVENTS_READ))
+    events = log[-_EVENTS_SHOWN:]
+    first, last = events[0].position, events[-1].position
+    creation = log[0] if log[0].position == 1 else (await run.events(limit=1))[0]
+    lanes = [lane for lane in timeline.lanes(log) if lane.position >= first or lane.end is None]
+    going = last == total and not info.status.finished
+    edge = max(datetime.now(UTC), events[-1].at) if going else events[-1].at
+    history = await run.history(last=_VERSIONS_SHOWN + 1)
+    shape = await run.diagram()
+    return {
+        "info": info,
+        "arguments": creation.data.get("args"),
+        "ending": next((event for event in reversed(log) if event.type in timeline.ENDINGS), None)
+        if info.status.finished
+        else None,
+        "events": events,
+        "copies": _why_copies(log),
+        "total": total,
+        "older": first - 1,
+        "newer": None if last + _EVENTS_SHOWN >= total else last + _EVENTS_SHOWN,
+        "lanes": lanes[-_LANES_SHOWN:],
+        "lanes_left_out": max(0, len(lanes) - _LANES_SHOWN),
+        "axis": Axis(lanes[-_LANES_SHOWN:], edge),
+        "faults": list(timeline.faults(log))[::-1][:_FAULTS_SHOWN],
+        "versions": list(zip(history, differences(history), strict=True))[::-1][:_VERSIONS_SHOWN],
+        "document": next((each for each in history if each.latest), None) or (history and await run.data()),
+        "drawing": shape and draw(shape),
+        "visited": {lane.name for lane in timeline.lanes(log) if lane.kind == "state"} if shape else (),
+        "names": _awaited(info, "transition " if shape else "signal "),
+        "sleeping": bool(_awaited(info, "sleep until ") or _awaited(info, "its start, ")),
+    }
+
+
+class Axis:
+    """Places moments between 0 and 100. A lull is cut short, or a day's sleep would flatten every step."""
+
+    def __init__(self, lanes: Sequence[timeline.Lane], edge: datetime) -> None:
+        self.edge = edge
+        moments = sorted({at for lane in lanes for s in lane.spans for at in (s.start, s.end or edge)})
+        gaps = [later - earlier for earlier, later in pairwise(moments)]
+        longest = _longest_drawn(gaps)
+        whole = sum((min(gap, longest) for gap in gaps), timedelta()) or longest
+        self.places = dict.fromkeys(moments[:1], 0.0)
+        self.lulls: list[tuple[float, timedelta]] = []
+        """The middle and the true length of each gap that was cut."""
+        for earlier, later in pairwise(moments):
+            width = 100 * min(later - earlier, longest) / whole
+            self.places[later] = self.places[earlier] + width
+            if later - earlier > longest:
+                self.lulls.append((self.places[earlier] + width / 2, later - earlier))
+        self.length = moments[-1] - moments[0] if moments else timedelta()
+
+
+def _longest_drawn(gaps: Sequence[timedelta]) -> timedelta:
+    """A gap is a lull if it is several times as long as all the shorter ones together."""
+    shorter = timedelta()
+    for gap in sorted(gaps):
+        if shorter and gap > max(shorter * 4, timedelta(seconds=1)):
+            return shorter / 2
+        shorter += gap
+    return max(shorter, timedelta(microseconds=1))
+
+
+def _why_copies(log: Sequence[Event]) -> dict[int, str]:
+    """For each duplicate, the event that had decided the matter."""
+    decided: dict[str, Event] = {}
+    reasons = {}
+    for event in log:
+        subject = event.type if event.type == "run_started" else event.entity
+        if not event.duplicate:
+            decided[subject] = event
+            continue
+        what = "the run had started" if event.type == "run_started" else f"{subject} had ended"
+        first = decided.get(subject)
+        where = f"at event {first.position} ({first.type})" if first else "earlier"
+        reasons[event.position] = f"Duplicate with no effect: {what} {where}"
+    return reasons
+
+
+def _awaited(info: RunInfo, kind: str) -> list[str]:
+    return [reason.removeprefix(kind) for reason in info.waiting_on if reason.startswith(kind)]
