@@ -5,6 +5,7 @@ import contextlib
 import time
 from datetime import UTC, datetime, timedelta
 
+import anyio.from_thread
 import httpx
 import pytest
 from starlette.applications import Starlette
@@ -18,6 +19,7 @@ from perdure import (
     Machine,
     NotStarted,
     On,
+    Rate,
     Retry,
     RunError,
     State,
@@ -207,6 +209,27 @@ async def test_it_fits_behind_a_web_app():
         assert (await client.get(f"/{id}")).json() == "waiting"
         await rt.advance(2 * DAY)
         assert (await client.get(f"/{id}")).json() == "completed"
+
+
+async def test_a_rate_is_virtual():
+    @workflow(rate=Rate(2, 60))
+    async def rationed() -> datetime:
+        return now()
+
+    async with VirtualRuntime([rationed], now=START) as rt:
+        runs = [await rt.start(rationed) for _ in range(5)]
+        await rt.advance(1)
+        assert (await rt.counts())["completed"] == 2
+        await rt.advance(120)
+        assert await runs[-1].result(timeout=0) > START + timedelta(seconds=60)
+
+
+def test_it_fits_on_the_loop_of_another_thread():
+    rt = VirtualRuntime([approval])
+    with anyio.from_thread.start_blocking_portal() as portal, portal.wrap_async_context_manager(rt):
+        run = portal.call(rt.start, approval)
+        portal.call(rt.advance, 3 * DAY)
+        assert portal.call(run.result) == "expired"
 
 
 @pytest.mark.parametrize(
