@@ -19,6 +19,7 @@ _URL = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 """Stricter than the driver, which would take part of an unescaped password for a host, and quote it."""
+_TLS_FILES = ("sslcert", "sslkey", "sslrootcert", "sslcrl")
 _SCHEMA = re.compile(r"(?!pg_)[a-z_][a-z0-9_]{0,39}")
 
 
@@ -30,6 +31,7 @@ class Address:
     schema: str
     pooled: bool
     """A transaction pooler is in between, so nothing lasts longer than a transaction."""
+    tls_files: dict[str, str]
     connect_timeout: float
     command_timeout: float
 
@@ -59,6 +61,7 @@ def parse(url: str) -> Address:
         shown=f"postgresql://{user}{match['place']}" + ("" if schema == "perdure" else f"?schema={schema}"),
         schema=schema,
         pooled=pooler == "transaction",
+        tls_files={name: path for name, path in options.items() if name in _TLS_FILES and path},
         connect_timeout=connect_timeout,
         command_timeout=command_timeout,
     )

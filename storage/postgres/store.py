@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import random
 import secrets
 import time
@@ -73,6 +74,9 @@ class PostgresStore:
         return f"<PostgresStore {self._address.shown}>"
 
     async def open(self, listener: Callable[[Notices], None]) -> None:
+        for option, path in self._address.tls_files.items():
+            if not os.access(path, os.R_OK):  # the driver's error would look like a server that is down
+                raise self._unfit(f"{option} names {path!r}, which cannot be read")
         self._writer, self._readers = Pool(self._address, 1), Pool(self._address, _READERS)
         self._session = Session(self._address, self._sender, listener)
         try:

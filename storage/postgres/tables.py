@@ -72,15 +72,17 @@ class PostgresTables:
             values.append(limit)
             sql += f" LIMIT ${len(values)}"
         if not lock:
-            return await self._rows(table, sql, *values)
-        if limit is not None:  # any few will do
+            rows = await self._rows(table, sql, *values)
+        elif limit is not None:  # any few will do
             await self._reach(table)
-            return await self._rows(table, f"{sql} FOR UPDATE SKIP LOCKED", *values)
-        if await self._reach(table, where):
+            rows = await self._rows(table, f"{sql} FOR UPDATE SKIP LOCKED", *values)
+        elif await self._reach(table, where):
             rows = await self._rows(table, f"{sql} FOR UPDATE", *values)
         else:
             rows = await self._out_of_order(table, where, sql, values)
-        if table is t.RUNS and where[0][:2] == ("id", "in") and len(rows) < len(where[0][2]):
+        if not order:  # as the other stores do; in SQL it would tempt the planner to the wrong index
+            rows.sort(key=table.key_of)
+        if lock and table is t.RUNS and where[0][:2] == ("id", "in") and len(rows) < len(where[0][2]):
             self._absent |= set(where[0][2]).difference(map(operator.attrgetter("id"), rows))
         return rows
 
