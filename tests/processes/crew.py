@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import sqlite3
 import sys
 import threading
 import warnings
@@ -17,7 +18,7 @@ from pathlib import Path
 from perdure import Runtime
 from tests.waiting import eventually
 
-# Forks of a server that has done the imports start some twenty times as fast as fresh interpreters.
+# Forks of a server that has done the imports cost far less than fresh interpreters.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["pytest", "asyncpg", "perdure", __name__])
 
@@ -53,6 +54,22 @@ async def serve(definitions, store, **options):
         say("ready")
         await stop.wait()
         say("stopping")
+
+
+@contextlib.asynccontextmanager
+async def write_lock(store):
+    """Holds a SQLite file's write lock, as a foreign program might. For PostgreSQL it does nothing."""
+    if "://" in store:
+        yield
+        return
+    with contextlib.closing(sqlite3.connect(store, timeout=0, isolation_level=None)) as connection:
+
+        def locked():
+            with contextlib.suppress(sqlite3.OperationalError):
+                return connection.execute("BEGIN IMMEDIATE")
+
+        await eventually(locked, timeout=60)
+        yield
 
 
 def _main(folder, out, err, function, args, kwargs):
@@ -131,6 +148,17 @@ class Child:
 
     async def succeeds(self):
         assert await self.ended() == 0, self.log
+
+    async def freeze(self):
+        """SIGSTOP. Where the system shows it, this waits until each thread has stopped."""
+        self.send(signal.SIGSTOP)
+
+        def stopped():
+            with contextlib.suppress(OSError):
+                stats = [stat.read_text() for stat in Path(f"/proc/{self.pid}/task").glob("*/stat")]
+                return all(stat.rpartition(") ")[2][0] in "TZ" for stat in stats)
+
+        await eventually(stopped)
 
     async def kill(self):
         self.send(signal.SIGKILL)
