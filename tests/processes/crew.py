@@ -38,18 +38,23 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def fill_disk(full=True):
-    """In a child: makes each of its writes to a file fail, or succeed again."""
-    _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (0 if full else most, most))
+def obey_disk_signals():
+    """In a child: after SIGUSR1 each write to a file fails, as on a full disk, until SIGUSR2."""
+    loop, (_, most) = asyncio.get_running_loop(), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def allow(size, word):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, most))
+        say("disk", word)
+
+    loop.add_signal_handler(signal.SIGUSR1, allow, 0, "full")
+    loop.add_signal_handler(signal.SIGUSR2, allow, most, "free")
 
 
 async def serve(definitions, store, **options):
-    """A worker, until SIGTERM. SIGUSR1 fills its disk, and SIGUSR2 frees it."""
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
-    loop.add_signal_handler(signal.SIGUSR1, lambda: (fill_disk(), say("disk full")))
-    loop.add_signal_handler(signal.SIGUSR2, fill_disk, False)
+    """A worker, until SIGTERM."""
+    stop = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    obey_disk_signals()
     async with Runtime(definitions, store=store, **options):
         say("ready")
         await stop.wait()
