@@ -1,5 +1,7 @@
 """Races of machines that once went wrong."""
 
+import asyncio
+
 from perdure import Auto, Machine, On, State, Subflow
 from perdure.sim import World
 from perdure.sim.book import race
@@ -19,14 +21,16 @@ dossier = Machine(
 
 
 @race(None, dossier, fence=True)
-async def send_before_the_news_of_a_subflow(world: World) -> None:
-    """A subflow has ended on another node, unknown to its parent's owner; the parent takes the next send."""
+async def subflow_ends_under_a_send(world: World) -> None:
+    """A send is on its way down as the subflow ends on another node; the parent takes it after all."""
     a, b = world.nodes
     child = await b.start(signature)
     parent = await a.start(dossier)
     await world.settle()
     a.deafen()
+    on_its_way = a.hold(before="send", run=child)
+    sending = asyncio.ensure_future(a.call(lambda rt: rt.get(parent.id).send("file")))
+    await on_its_way
     await b.call(lambda rt: rt.get(child.id).send("sign"))
-    assert (await parent.info()).state == "signing"
-    info = await a.call(lambda rt: rt.get(parent.id).send("file"))
-    assert info.state == "filed"
+    on_its_way.release()
+    assert (await sending).state == "filed"
