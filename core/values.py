@@ -146,13 +146,12 @@ def encode_set_fields(value: Any, where: str) -> Raw:
     data = encode_for_receiver(value, where)
     if _fields(value) is None or not isinstance(plain := msgspec.json.decode(data), dict):
         return data
-    required = _required_fields(type(value))
+    required = _required_fields(type(value)) if None in plain.values() else ()
     return Raw(
         _encode({name: field for name, field in plain.items() if field is not None or name in required})
     )
 
 
-@functools.lru_cache(maxsize=1024)
 def _required_fields(kind: type) -> frozenset[str]:
     try:
         fields = getattr(_type_info(kind), "fields", ())
