@@ -64,7 +64,9 @@ class Agreement:
         try:
             while not replica.replay():
                 pass
-            derived = [_outcome(command) for command in replica.behaviour.commands(last=True)]
+            commands = replica.behaviour.commands(last=True)
+            # A turn that ends the run claims no token.
+            derived = [_outcome(each) for each in commands if not (ending and type(each) is ev.HookCreated)]
         except Divergence as divergence:
             derived = [f"a divergence ({divergence})"]
         finally:
@@ -96,6 +98,7 @@ class _Pass:
     def __init__(self, agreement: Agreement, replayer: Replayer, definition: Startable) -> None:
         self._agreement, self._replayer, self._title = agreement, replayer, definition._title
         self._prefix: object = definition
+        self._taken: set[object] = set()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._replayer, name)
@@ -104,12 +107,14 @@ class _Pass:
         replayer = self._replayer
         calls, clock = replayer.calls, replayer.loop.clock
         first = calls.next
+        mark = type(event), event.entity, getattr(event, "attempt", None)
         if not replayer.apply(event, position):
             if (replayer.loop.clock, calls.next) != (clock, first):
-                self._agreement.disagree(
-                    f"{self._title} skipped a copy of {describe(event)}, yet it moved on"
-                )
+                self._agreement.disagree(f"{self._title} skipped {describe(event)}, yet its clock moved")
+            elif event.entity in calls.open and mark not in self._taken:
+                self._agreement.disagree(f"{self._title} skipped {describe(event)}, which is no copy")
             return False
+        self._taken.add(mark)
         reaction = [f"the clock at {replayer.loop.clock - EPOCH!r} s"]
         reaction += [_call(calls.open[entity]) for entity in range(first, calls.next) if entity in calls.open]
         if (ending := replayer.life.ending()) is not None:

@@ -2,7 +2,7 @@
 that the store's final contents could not show."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from perdure.actors.attempt import Attempt
@@ -43,8 +43,9 @@ class Monitor:
         self.refusals: list[tuple[str, str]] = []
         """The node and the reason, for each append that was refused or was `behind`."""
         self._starts: Counter[tuple[str, str, int]] = Counter()
-        self._logged: set[str] = set()
-        self._acknowledged: dict[str, tuple[int, str]] = {}
+        self.logged: set[str] = set()
+        """The ids of the messages that have taken effect."""
+        self._acknowledged: list[tuple[Life, int, str]] = []
 
     def committed(
         self,
@@ -57,7 +58,6 @@ class Monitor:
         """`writer` is the id of the node's present process."""
         behind: set[str] = set()
         before = {change.life.row.id: change.before for change in changes}
-        claims = any(isinstance(request, q.Take | q.Revive) for request in requests)
         for request, outcome in zip(requests, outcomes, strict=True):
             if text := self._describe(node, request, outcome):
                 self._director.note(node, text)
@@ -66,7 +66,7 @@ class Monitor:
                 row = before.get(request.run)
                 if outcome.behind:
                     behind.add(request.run)
-                elif row is not None and not claims and (row.owner, row.epoch) != (writer, request.epoch):
+                elif row is not None and (row.owner, row.epoch) != (writer, request.epoch):
                     self._director.violate("owner", f"{node} wrote to {label(row)}, which it did not own")
         for change in changes:
             self._director.stir()
@@ -83,7 +83,7 @@ class Monitor:
             elif isinstance(event, ev.StepStarted) and not behind:
                 self._starts[writer, row.id, event.entity] += 1
             if message := getattr(event, "message", None):
-                self._logged.add(message)
+                self.logged.add(message)
         if shown:
             director.note(node, f"{name}{' (behind)' * behind}: {', '.join(shown)}")
         if self._database.fence:
@@ -127,37 +127,36 @@ class Monitor:
 
     def holds(self, run: str, message: str) -> bool:
         """Whether the message is in the run's log or its inbox."""
-        if message in self._logged:
+        if message in self.logged:
             return True
         life = self._database.lives.get(run)
         inbox = [] if life is None else finish_now(self._database.find(MAIL, ("run", "=", life.row.seq)))
         return any(letter.id == message for letter in inbox)
 
-    def acknowledged(self, run: str, message: str) -> None:
-        """A sender has been told that its payload is stored."""
+    def sending(self, run: str, message: str) -> Callable[[], None]:
+        """Gives what to call once the sender has been told that its payload is stored."""
         life = self._database.lives.get(run)
-        if life is not None:
-            self._acknowledged[message] = life.row.seq, run
-            if not self.holds(run, message) and not _cut_short(life):
-                self._director.violate(
-                    "answer", f"a message to {label(life.row)} was answered before its commit"
-                )
+        lap = 0 if life is None else life.row.lap
+
+        def acknowledged() -> None:
+            if life is not None:
+                self._acknowledged.append((life, lap, message))
+                if self._lacks(life, lap, message):
+                    detail = f"a message to {label(life.row)} was answered before its commit"
+                    self._director.violate("answer", detail)
+
+        return acknowledged
 
     def finish(self) -> None:
         """Called at rest. A second effect shows as a duplicate; this looks for none at all."""
-        for message, (seq, run) in self._acknowledged.items():
-            life = self._database.lives.get(run)
-            if (
-                life is not None
-                and life.row.seq == seq
-                and not (self.holds(run, message) or _cut_short(life))
-            ):
+        for life, lap, message in self._acknowledged:
+            if self._database.lives.get(life.row.id) is life and self._lacks(life, lap, message):
                 self._director.violate("mail", f"a message that {label(life.row)} acknowledged had no effect")
 
-
-def _cut_short(life: Life) -> bool:
-    """A forced cancel drops the inbox."""
-    return isinstance(life.fold.ending, ev.RunCancelled) and life.fold.ending.setback is None
+    def _lacks(self, life: Life, lap: int, message: str) -> bool:
+        """A forced cancel drops the inbox, and the turn that continues as new writes none of its own lap."""
+        forced = isinstance(life.fold.ending, ev.RunCancelled) and life.fold.ending.setback is None
+        return not (forced or life.row.lap > lap or self.holds(life.row.id, message))
 
 
 def describe(event: ev.Event) -> str:

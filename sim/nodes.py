@@ -89,8 +89,10 @@ class SimNode:
         self._freeze("FREEZE")
 
     def thaw(self) -> None:
-        if self.process.loop.frozen:
-            self.process.loop.frozen = False
+        if (loop := self.process.loop).frozen:
+            loop.frozen = False
+            loop.ring(loop.timers)
+            loop.ring(loop.polls)
             self._note("THAW")
         if self._thaw is not None:
             self._thaw.cancel()

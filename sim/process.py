@@ -74,6 +74,16 @@ class Process:
                 return True
         return False
 
+    def consumed_by(self, requests: Sequence[q.Request[Any]]) -> dict[str, list[str]]:
+        """A turn that continues as new writes none of the messages that it took, so its body is asked."""
+        consumed = {}
+        for request in requests:
+            if isinstance(request, q.Append) and request.extras and request.extras.restart and self.actors:
+                actor = self.actors.directory.actors.get(request.run)
+                if actor is not None and actor._replica is not None:
+                    consumed[request.run] = list(actor._replica.behaviour._messages)  # type: ignore[attr-defined]
+        return consumed
+
     def tear_down(self) -> None:
         """Lets go of its bodies and tasks, once the simulation is over."""
         with self.stage.director.inside(self.loop):

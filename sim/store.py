@@ -42,7 +42,7 @@ class SimStore:
 
     async def commit(self, requests: Sequence[q.Request[Any]]) -> q.Committed:
         process, database = self._process, self._database
-        minted = database.mint()
+        minted, consumed = database.mint(), process.consumed_by(requests)
         fault = None if all(isinstance(each, _CHORES) for each in requests) else process.roll("commit")
         await self._travel(fault if fault is not None and fault.at % 2 else None)
         await self._hold(requests, after=False)
@@ -52,6 +52,9 @@ class SimStore:
         self._stage.monitor.committed(process.name, process.id, requests, committed.outcomes, changes)
         if any(isinstance(each, q.Refused) or getattr(each, "behind", False) for each in committed.outcomes):
             process.lift_veils()
+        for request, outcome in zip(requests, committed.outcomes, strict=True) if consumed else ():
+            if isinstance(request, q.Append) and isinstance(outcome, q.Appended):
+                self._stage.monitor.logged.update(consumed.get(request.run, ()))
         self._stage.committed()
         self._notify(committed.notices)
         lost = process.loses(requests) or (fault is not None and fault.kind == "lost_reply")

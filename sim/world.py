@@ -181,6 +181,7 @@ class World(SimRuntime):
     ) -> Answer:
         stage, payload = self._stage, kind in (q.Kind.SIGNAL, q.Kind.DELIVERY)
         message = id or stage.client.host.new_id()
+        acknowledged = stage.monitor.sending(run, message)
         if id is not None:
             key = receipt_key(token or run, id, hook=token is not None)
             payload = payload and not finish_now(stage.database.find(RECEIPTS, ("key", "=", key)))
@@ -189,7 +190,7 @@ class World(SimRuntime):
             actors.host.next_id = None if id else message  # type: ignore[attr-defined]
             answer = await (send or actors.send)(run, kind, letter, id, token)
             if payload:
-                stage.monitor.acknowledged(run, message)
+                acknowledged()
             return answer
 
         if id is None and (node := self._detour(run)) is not None:
