@@ -317,7 +317,9 @@ class RunActor:
         for entity in turn.asked:
             self.steps.blocked[entity] = None
             if entity in outcome.ask_again:
-                turn.effects.timers.set(entity, outcome.ask_again[entity])
+                turn.effects.timers.set(
+                    entity, max(self.node.host.now(), turn.now) + outcome.ask_again[entity]
+                )
         try:
             for event in decided if turn.fenced else turn.events + decided:
                 turn.replica.apply(event)

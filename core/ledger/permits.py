@@ -128,7 +128,7 @@ class Settlement:
             if first.key in self._asking:
                 first.called = True
                 self._permits.put(first)
-                self._asking[first.key].ask_again[first.entity] = gate.starts[-gate.size] + gate.per
+                self._asking[first.key].ask_again[first.entity] = gate.starts[-gate.size] + gate.per - now
             else:
                 self._call(first)
         if gate.held or gate.waiting or gate.starts:

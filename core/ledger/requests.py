@@ -176,7 +176,7 @@ class Appended(Struct, gc=False):
     granted: list[int] = []
     """The entities whose asks were met, in log order, after the claims."""
     ask_again: dict[int, float] = {}
-    """When a rate will have room, for an entity that is first in its line."""
+    """In how many seconds a rate will have room, for an entity that is first in its line."""
 
 
 class Refused(Struct):
