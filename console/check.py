@@ -2,11 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from perdure.actors.behaviour import Divergence
 from perdure.actors.node import Node
 from perdure.actors.replica import dry_run, events_of
 from perdure.console.loading import load_runtime
+from perdure.console.terminal import say
 from perdure.core.errors import Invalid
 from perdure.core.events import RunCreated, RunFailed
 from perdure.core.ledger import queries
@@ -19,16 +23,13 @@ from perdure.workflows.definition import Workflow
 _PAGE = 100
 
 
-def check(target: str, /, *, store: str | None = None) -> None:
-    """Replay every unfinished run against today's code. Exits 1 if any could not go on.
-
-    Parameters
-    ----------
-    target
-        MODULE:NAME of a Runtime, or of a list of workflows and machines.
-    store
-        A path or URL, in place of the runtime's own store.
-    """
+def check(
+    target: Annotated[str, Parameter(help="`MODULE:NAME` of a Runtime, or of a list of definitions.")],
+    /,
+    *,
+    store: Annotated[str | None, Parameter(help="A path or URL, in place of the runtime's own.")] = None,
+) -> None:
+    """Replay every unfinished run against today's code. Exits 1 if any could not go on."""
     if asyncio.run(_report(load_runtime(target, store, create=False))):
         raise SystemExit(1)
 
@@ -45,10 +46,10 @@ async def _report(runtime: Runtime) -> int:
             if (fault := await _fault(node, stored)) is not None:
                 unfit += 1
                 row = stored.row
-                print(_plain(f"{row.id} ({row.workflow}, version {row.version}) {fault}"))
+                say(f"{row.id} ({row.workflow}, version {row.version}) {fault}")
     finally:
         await node.stop()
-    print(f"{checked:,} unfinished run{'s' * (checked != 1)} checked; {unfit:,} could not go on")
+    say(f"{checked:,} unfinished run{'s' * (checked != 1)} checked; {unfit:,} could not go on")
     return unfit
 
 
@@ -84,8 +85,3 @@ async def _fault(node: Node, stored: queries.Stored) -> str | None:
     if row.settled >= row.head and commands and isinstance(commands[-1], RunFailed):
         return f"would fail: {commands[-1].error}"
     return None
-
-
-def _plain(text: str) -> str:
-    """Ids and messages are users' text, which must not steer the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

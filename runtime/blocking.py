@@ -1,21 +1,37 @@
 """`BlockingRuntime` and its handles: the same calls for synchronous programs, each handed to a `Runtime`."""
 
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from perdure.bridge import Bridge
 from perdure.core.checks import Duration
+from perdure.core.codec import Codec
 from perdure.handles import MachineRun, Run
 from perdure.machines.definition import Machine
+from perdure.plugin import Plugin
 from perdure.runtime import Observer, Runtime
 from perdure.signals import Signal
-from perdure.storage import Capabilities
+from perdure.storage import Capabilities, Store
 from perdure.workflows.definition import Workflow
 
 P = ParamSpec("P")
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
+
+
+class _Options(TypedDict, total=False):
+    store: str | os.PathLike[str] | Store | None
+    worker: bool
+    resources: Iterable[object]
+    plugins: Iterable[Plugin]
+    codec: Codec | None
+    lease: Duration
+    max_resident: int
+    max_steps: int
+    shutdown_grace: Duration
+    retention: Duration | None
 
 
 class _Front:
@@ -44,15 +60,6 @@ def _iterating(
         return self._bridge.iterate(method(self._behind, *args, **kwargs))
 
     return call
-
-
-def _constructing(make: Callable[P, Runtime]) -> Callable[Concatenate[_Front, P], None]:
-    @functools.wraps(Runtime.__init__)
-    def construct(self: _Front, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._behind = make(*args, **kwargs)
-        self._bridge = Bridge(self._behind)
-
-    return construct
 
 
 class BlockingRun(_Front, Generic[R_co]):
@@ -105,7 +112,12 @@ class BlockingRuntime(_Front):
 
     _behind: Runtime
 
-    __init__ = _constructing(Runtime)
+    def __init__(
+        self, definitions: Iterable[Workflow[..., Any] | Machine] = (), **options: Unpack[_Options]
+    ) -> None:
+        """The options are `Runtime`'s."""
+        self._behind = Runtime(definitions, **options)
+        self._bridge = Bridge(self._behind)
 
     def __enter__(self) -> Self:
         self._bridge.open()

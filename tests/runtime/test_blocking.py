@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from inspect import signature
 
 import pytest
 
@@ -27,6 +28,7 @@ from perdure import (
     step,
     workflow,
 )
+from perdure.blocking import _Options
 
 
 @step
@@ -55,6 +57,10 @@ door = Machine("door", [State("open", On("close", to="shut")), State("shut", fin
 )
 def test_no_public_call_is_missing(blocking, original):
     assert {name for name in dir(original) if not name.startswith("_")} <= set(dir(blocking))
+
+
+def test_its_typed_options_are_those_of_runtime():
+    assert {"self", "definitions", *_Options.__annotations__} == set(signature(Runtime.__init__).parameters)
 
 
 def test_many_threads_share_one_runtime(store_url):
