@@ -20,7 +20,7 @@ from tests.waiting import eventually
 
 # Forks of a server that has done the imports cost far less than fresh interpreters.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "asyncpg", "perdure", __name__])
+_CONTEXT.set_forkserver_preload(["pytest", "asyncpg", "perdure.sim.invariants", __name__])
 
 
 def say(*words):
