@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from perdure.actors.node import Node
 
 _MAX_LOOK = 1000
+_SHORT_LINE = 50
+_PAUSE_A_WAITER = 0.0002
 _REST_FACTOR = 20
 """Polls leave the store alone for this many times as long as they took."""
 
@@ -114,6 +116,10 @@ class Watch:
                 for first in range(0, len(runs), _MAX_LOOK):
                     if not await self._look_at(runs[first : first + _MAX_LOOK]):
                         failed += runs[first : first + _MAX_LOOK]
+                # Each answer in a long line stirs all of it, and a look for each would be quadratic.
+                line = max(len(self._waiters.get(run, ())) for run in runs)
+                if line > _SHORT_LINE:
+                    await asyncio.sleep(min(line * _PAUSE_A_WAITER, POLL_SLOWEST))
         finally:
             self.looking = False
         self._stirred = dict.fromkeys(run for run in failed if run in self._waiters)
