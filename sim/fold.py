@@ -174,7 +174,8 @@ class Fold:
         if not self.started:
             return math.inf if gated else self.created.start_at or -math.inf
         waits = [made.due for made in self.open.values() if type_name(made) == "wait_created"]
-        return min(self.deadline or math.inf, math.inf, *waits, *self._ready_at.values())
+        ready = () if gated and self.retried else self._ready_at.values()  # it needs its permit back first
+        return min(self.deadline or math.inf, math.inf, *waits, *ready)
 
     def differences(self, row: RunRow, now: float) -> Iterator[str]:
         """Where the run's row is not what its log implies."""

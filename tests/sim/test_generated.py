@@ -1,4 +1,4 @@
-"""Generated workflows and machines under generated faults. `SIM_EXAMPLES=5000 pytest …` searches for longer."""
+"""Generated workflows and machines under generated faults. `SIM_EXAMPLES=5000` searches for longer."""
 
 import os
 
