@@ -6,7 +6,22 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-from perdure import PARENT, After, Auto, Catch, Machine, On, Spawn, State, Subflow, Update, step
+from perdure import (
+    PARENT,
+    After,
+    Auto,
+    Catch,
+    Limit,
+    Machine,
+    On,
+    Retry,
+    Spawn,
+    State,
+    Subflow,
+    Update,
+    current,
+    step,
+)
 from tests.runtime.machines.props import DONE, ONCE
 
 NAMES = ["next", "left", "right"]
@@ -34,7 +49,7 @@ def task_lists(kinds):
 def sketches(draw, *, orderly):
     """An `orderly` one has no timers or children, so that its calls alone decide its end."""
     count = draw(st.integers(1, 3))
-    tasks = task_lists(["quick", "slow", "quick", "slow", "faulty"] + ["spawn"] * (not orderly))
+    tasks = task_lists(["quick", "slow", "flaky", "limited", "faulty"] + ["spawn"] * (not orderly))
     if orderly:  # whether a task beside a failing one finishes is up to chance
         tasks = tasks.map(lambda groups: [["faulty"] if "faulty" in group else group for group in groups])
     target, states = st.integers(0, count), []
@@ -61,7 +76,10 @@ class Built:
         self.broken = True
         self._last = len(sketch)
         self._reporter = Machine("reporter", [State("done", on_entry=[Update(PARENT, {})], final=True)])
-        closing = {f"on_{how}": [self._task(how, "slow")] for how in ("cancel", "complete", "timeout")}
+        closing = {
+            f"on_{how}": [(self._task(how, "slow"), self._task(f"{how} too", "faulty"))]
+            for how in ("cancel", "complete", "timeout")
+        }
         self.machine = Machine(
             "generated",
             [*(self._state(number, each) for number, each in enumerate(sketch)), DONE],
@@ -77,10 +95,12 @@ class Built:
         if kind == "spawn":
             return Spawn(self._reporter)
 
-        @step(name=name, retry=ONCE)
+        retry = Retry(attempts=2, delay=0.2) if kind == "flaky" else ONCE
+
+        @step(name=name, retry=retry, concurrency=Limit(1) if kind == "limited" else None)
         async def task(data: dict):
             await asyncio.sleep(0.2 if kind == "slow" else 0)
-            if kind == "faulty" and self.broken:
+            if (kind == "faulty" and self.broken) or (kind == "flaky" and current().attempt == 1):
                 raise ValueError(name)
             return {name: data.get(name, 0) + 1}
 

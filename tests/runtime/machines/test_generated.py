@@ -12,6 +12,7 @@ from tests.runtime.machines.generated import NAMES, Built, Model, sketches
 from tests.runtime.machines.props import data, entered, logged
 
 SEEDS = st.integers(0, 10_000)
+SETTINGS = {}, {"max_resident": 0}, {"max_steps": 1}
 CALLS = st.lists(st.sampled_from([*NAMES, "update"]), min_size=2, max_size=6)
 STOPS = ["cancel", "complete", "retry"]
 VOLLEYS = st.lists(
@@ -61,7 +62,7 @@ def one_at_a_time(sketch, calls, seed):
         assert await data(run) == model.data
         assert (await run.info()).status == ("completed" if model.finished else "waiting")
 
-    return sim.explore(scenario, [built.machine], seeds=[seed])
+    return sim.explore(scenario, [built.machine], seeds=[seed], settings=SETTINGS[seed % 3])
 
 
 async def check_counts(run, *, exact):
@@ -113,7 +114,7 @@ def all_at_once(sketch, volley, timeout, seed):
         if not await logged(run, "stop_requested"):
             await check_counts(run, exact=not any(state.catch == "onward" for state in sketch))
 
-    return sim.explore(scenario, [built.machine], seeds=[seed])
+    return sim.explore(scenario, [built.machine], seeds=[seed], settings=SETTINGS[seed % 3])
 
 
 @settings(max_examples=25)
