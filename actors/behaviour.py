@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
-import attrs
 import msgspec
 from msgspec import Raw
 
@@ -95,8 +94,7 @@ class Invocation(Protocol):
     def gates(self) -> list[Gate]: ...
 
 
-@attrs.define
-class Origin:
+class Origin(msgspec.Struct):
     """What a behaviour is built from. It is then given each of `entries`, in order."""
 
     run: str

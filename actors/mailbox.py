@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from typing import TYPE_CHECKING, TypeAlias
 
-import attrs
+import msgspec
 
 from perdure.actors.behaviour import Answer, Letter
 from perdure.core.events import AttrSet
@@ -16,8 +16,7 @@ if TYPE_CHECKING:
 CAPACITY = 1000
 
 
-@attrs.define(eq=False)
-class Envelope:
+class Envelope(msgspec.Struct, eq=False):
     """A message from a caller on this node, which skips the inbox."""
 
     kind: Kind
@@ -38,8 +37,7 @@ class Envelope:
             self.reply.set_result(outcome)
 
 
-@attrs.define(eq=False)
-class Report:
+class Report(msgspec.Struct, eq=False):
     """Something that a running step has written."""
 
     attempt: "Attempt"

@@ -6,7 +6,7 @@ import functools
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 
-import attrs
+import msgspec
 from msgspec import Raw
 
 from perdure.actors.attempt import Attempt
@@ -36,8 +36,7 @@ _FAREWELL = 1.0
 """How long a node that is stopping waits to hand its runs back, and then for its tasks."""
 
 
-@attrs.frozen(kw_only=True)
-class Settings:
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
     lease: float
     max_resident: int
     max_steps: int

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import attrs
+import msgspec
 
 from perdure.actors.behaviour import ANSWER, Answer
 from perdure.actors.host import Timer
@@ -33,8 +33,7 @@ class Ended(NamedTuple):
     ending: Event
 
 
-@attrs.define(eq=False)
-class _Waiter:
+class _Waiter(msgspec.Struct, eq=False):
     future: "asyncio.Future[Any]"
     receipt: str | None = None
     until: Callable[[RunRow], bool] | None = None

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-import attrs
 import msgspec
 
 from perdure.actors.effects import moment
@@ -19,8 +18,7 @@ from perdure.core.values import NULL
 _SUMMARY = msgspec.json.Decoder(Summary)
 
 
-@attrs.frozen(kw_only=True)
-class RunInfo:
+class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     workflow: str
     version: int
@@ -89,8 +87,7 @@ class Event:
         return f"<Event {self.position} {self.type} {self.entity} {self.data}{' duplicate' * self.duplicate}>"
 
 
-@attrs.frozen(kw_only=True)
-class DataVersion:
+class DataVersion(msgspec.Struct, frozen=True, kw_only=True):
     data: Json
     version: str
     ordinal: int
@@ -100,8 +97,7 @@ class DataVersion:
     at: datetime
 
 
-@attrs.frozen(kw_only=True)
-class Chunk:
+class Chunk(msgspec.Struct, frozen=True, kw_only=True):
     index: int
     value: Any
     call: int
@@ -110,8 +106,7 @@ class Chunk:
     """Rises each time that call runs, so a reader can drop what a broken attempt wrote."""
 
 
-@attrs.frozen(kw_only=True)
-class Diagram:
+class Diagram(msgspec.Struct, frozen=True, kw_only=True):
     """A machine's shape. The first state is the initial one."""
 
     states: tuple[str, ...]

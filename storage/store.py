@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-import attrs
+import msgspec
 
 from perdure.core.ledger.queries import Query
 from perdure.core.ledger.requests import Committed, Notices, Request
@@ -11,8 +11,7 @@ from perdure.core.ledger.requests import Committed, Notices, Request
 T = TypeVar("T")
 
 
-@attrs.frozen(kw_only=True)
-class Capabilities:
+class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     durable: bool
     """What it has acknowledged outlives the process."""
     notifications: bool
