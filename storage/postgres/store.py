@@ -15,12 +15,14 @@ from perdure.core.errors import Error, Invalid, NotFound, Unavailable
 from perdure.core.ledger.commit import commit
 from perdure.core.ledger.queries import Query
 from perdure.core.ledger.requests import Committed, Notices, Request
+from perdure.core.ledger.tables import Tables
 from perdure.storage.postgres import notices
 from perdure.storage.postgres.address import parse
 from perdure.storage.postgres.connections import FAILURES, Connection, Pool
 from perdure.storage.postgres.migrations import MIGRATIONS, migrate, version_of
+from perdure.storage.postgres.reads import Reads
 from perdure.storage.postgres.session import FROZEN_AFTER, Session, writer_name
-from perdure.storage.postgres.tables import LOCK_ORDER, Late, Overtaken, PostgresTables
+from perdure.storage.postgres.tables import LOCK_ORDER, Late, Overtaken, PostgresTables, SnapshotTables
 from perdure.storage.store import Capabilities
 
 T = TypeVar("T")
@@ -66,6 +68,7 @@ class PostgresStore:
             f"{_BEGIN_WRITE}; SET LOCAL application_name = '{writer_name(self._address.schema)}'"
         )
         self._writer, self._readers = Pool(self._address, 1), Pool(self._address, _READERS)
+        self._reads = Reads(self._snapshot, _READERS)
         self._session: Session | None = None
         self._jitter = random.Random()
         self.capabilities = Capabilities(durable=True, notifications=not self._address.pooled)
@@ -111,6 +114,7 @@ class PostgresStore:
         session, self._session = self._session, None
         self._writer.close()
         self._readers.close()
+        await self._reads.close()
         if session is not None:
             await session.close()
         await asyncio.sleep(0)  # a transport closes its socket from a callback
@@ -128,11 +132,14 @@ class PostgresStore:
         return await self._transact(self._writer, self._begin_write, work)
 
     async def read(self, query: Query[T]) -> T:
-        async def work(connection: Connection) -> T:
-            now = await connection.fetchval(_NOW)
-            return await query.answer(PostgresTables(connection, self._address.schema, now, {}))
+        return await self._reads.answer(query)
 
-        return await self._transact(self._readers, _BEGIN_READ, work)
+    async def _snapshot(self, read: Callable[[Tables], Awaitable[None]]) -> None:
+        async def work(connection: Connection) -> None:
+            now = await connection.fetchval(_NOW)
+            await read(SnapshotTables(connection, self._address.schema, now))
+
+        await self._transact(self._readers, _BEGIN_READ, work)
 
     async def attend(self, node: str) -> None:
         try:

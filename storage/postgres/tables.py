@@ -32,6 +32,7 @@ LOCK_ORDER: dict[Table[Any], str] = {
 _RANK = {table: rank for rank, table in enumerate(LOCK_ORDER)}
 _PASS_OVER = 500
 """How many locked runs a claim looks past."""
+_REMEMBERED_CHARACTERS = 4_000_000
 _encode = msgspec.json.Encoder().encode
 
 Late: TypeAlias = dict[Table[Any], list[Sequence[Condition]]]
@@ -131,8 +132,10 @@ class PostgresTables:
             await self._writes.send()
 
     async def _rows(self, table: Table[R], sql: str, *values: Any) -> list[R]:
-        found = await self._connection.fetch(sql, *values)
-        return table.decode(f"[{','.join([row[0] for row in found])}]") if found else []
+        return table.decode(await self._documents(sql, values))
+
+    async def _documents(self, sql: str, values: Sequence[Any]) -> str:
+        return f"[{','.join([row[0] for row in await self._connection.fetch(sql, *values)])}]"
 
     async def _reach(self, table: Table[Any], *where: Sequence[Condition]) -> bool:
         """Moves on to the table, taking the late rows on the way. True if it may wait for `where`."""
@@ -166,3 +169,21 @@ class PostgresTables:
                 known = self._late.setdefault(each, [])
                 known += [conditions for conditions in wanted if conditions not in known]
             raise
+
+
+class SnapshotTables(PostgresTables):
+    """A read transaction. Nothing in it changes, so a statement that is repeated is not sent again."""
+
+    def __init__(self, connection: Connection, schema: str, now: float) -> None:
+        super().__init__(connection, schema, now, {})
+        self._answers: dict[tuple[str, str], str] = {}
+        self._room = _REMEMBERED_CHARACTERS
+
+    async def _documents(self, sql: str, values: Sequence[Any]) -> str:
+        key = sql, repr(values)
+        if (documents := self._answers.get(key)) is None:
+            documents = await super()._documents(sql, values)
+            if len(documents) <= self._room:
+                self._answers[key] = documents
+                self._room -= len(documents)
+        return documents

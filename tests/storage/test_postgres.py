@@ -210,6 +210,28 @@ async def test_reads_go_on_while_a_commit_waits(rig, sql):
     assert await waiting == q.Appended()
 
 
+async def test_reads_that_wait_together_share_a_transaction_but_no_rows_and_no_error(rig):
+    class Moment(queries.Query):
+        async def answer(self, tables):
+            return tables.now, await tables.find(t.RUNS)
+
+    await rig.one(create("a"))
+    bad = queries.Find(t.RUNS, [("id", "=", "\0")])
+    asked = [Moment(), Moment(), bad, Moment()]
+    first, second, error, last = await asyncio.gather(*map(rig.store.read, asked), return_exceptions=True)
+    assert first == second and first[1][0] is not second[1][0]
+    assert isinstance(error, asyncpg.DataError) and last[1] == first[1]
+
+
+async def test_closing_answers_the_reads_that_wait(rig):
+    reads = []
+    for _ in range(6):
+        reads.append(asyncio.create_task(rig.rows(t.RUNS)))
+        await asyncio.sleep(0)
+    await rig.store.close()
+    assert isinstance((await asyncio.gather(*reads, return_exceptions=True))[-1], Unavailable)
+
+
 async def test_a_run_that_is_found_late_is_waited_for_in_its_turn(rig, sql):
     await rig.owned("a parent")
     await rig.turn("a parent", extras={"starts": [create("child", parent="a parent", entity=1, owner="n")]})
