@@ -82,7 +82,7 @@ def _main(folder, out, err, function, args, kwargs):
     os.dup2(out.fileno(), 1)
     os.dup2(err.fileno(), 2)
     warnings.simplefilter("error")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    logging.basicConfig(format="%(created)f %(levelname)s %(message)s", level=logging.INFO)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job is born deaf to it
     threading.Thread(target=_die_with_parent, daemon=True).start()
     try:
