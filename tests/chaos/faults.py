@@ -7,7 +7,7 @@ import time
 import attrs
 
 from tests.chaos import app
-from tests.processes.crew import write_lock
+from tests.processes.locks import write_lock
 
 WORKERS = 3
 

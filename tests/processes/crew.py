@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import resource
 import signal
-import sqlite3
 import sys
 import threading
 import warnings
@@ -59,22 +58,6 @@ async def serve(definitions, store, **options):
         say("ready")
         await stop.wait()
         say("stopping")
-
-
-@contextlib.asynccontextmanager
-async def write_lock(store):
-    """Holds a SQLite file's write lock, as a foreign program might. For PostgreSQL it does nothing."""
-    if "://" in store:
-        yield
-        return
-    with contextlib.closing(sqlite3.connect(store, timeout=0, isolation_level=None)) as connection:
-
-        def locked():
-            with contextlib.suppress(sqlite3.OperationalError):
-                return connection.execute("BEGIN IMMEDIATE")
-
-        await eventually(locked, timeout=60)
-        yield
 
 
 def _main(folder, out, err, function, args, kwargs):

@@ -1,13 +1,15 @@
 """Several processes on one store: none does another's work twice, and a lock only makes them wait."""
 
 import asyncio
+import contextlib
 import os
 import signal
 
 import pytest
 
 from perdure import Auto, Machine, Runtime, State, Status, step, workflow
-from tests.processes.crew import gate, say, write_lock
+from tests.processes.crew import gate, say
+from tests.processes.locks import write_lock
 from tests.waiting import eventually
 
 
@@ -60,15 +62,17 @@ async def open_and_work(url, name):
     ticker.cancel()
 
 
-async def test_four_processes_create_one_file_and_work_on_while_a_fifth_locks_it(crew, sqlite_url):
-    async with write_lock(sqlite_url):
-        children = [crew.spawn(open_and_work, sqlite_url, name) for name in range(4)]
+async def test_four_processes_create_one_store_and_work_on_while_a_fifth_locks_it(crew, durable_url):
+    async with contextlib.AsyncExitStack() as stack:
+        if is_file := "://" not in durable_url:  # PostgreSQL has no table to lock yet
+            await stack.enter_async_context(write_lock(durable_url))
+        children = [crew.spawn(open_and_work, durable_url, name) for name in range(4)]
         for child in children:
             await child.says("tick", 25)
-        assert not crew.said("opened")
+        assert not (is_file and crew.said("opened"))
     for child in children:
         await child.says("opened")
-    async with write_lock(sqlite_url):
+    async with write_lock(durable_url):
         crew.open("start")
         for child in children:
             await child.says("starting")
@@ -98,7 +102,8 @@ async def test_a_worker_frozen_past_its_lease_has_its_stale_writes_refused(crew,
         runs = await asyncio.gather(*(runtime.start(job, number, True) for number in range(20)))
         frozen = await crew.worker(__name__, durable_url, lease=0.5)
         await eventually(lambda: crew.said("ran").total() >= 20)
-        async with write_lock(durable_url):  # on SQLite, a freeze inside a transaction stalls everyone
+        # On SQLite, a freeze inside a transaction stalls everyone.
+        async with contextlib.nullcontext() if "://" in durable_url else write_lock(durable_url):
             await frozen.freeze()
         heir = await crew.worker(__name__, durable_url, lease=120)
         await eventually(lambda: sum(line.startswith("ran") for line in heir.lines) == 20)

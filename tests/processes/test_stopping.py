@@ -11,7 +11,8 @@ import pytest
 
 from perdure import Retry, RetryAfter, Runtime, current, step, workflow
 from perdure.storage import store_for
-from tests.processes.crew import gate, say, serve, write_lock
+from tests.processes.crew import gate, say, serve
+from tests.processes.locks import write_lock
 from tests.waiting import eventually
 
 
@@ -102,16 +103,16 @@ async def test_sigterm_ends_a_worker_whose_store_is_down(crew, breakable):
         await goes_on_after_a_restart(crew, breakable.url, *runs)
 
 
-async def test_sigterm_ends_a_worker_whose_file_stays_locked(crew, sqlite_url):
-    async with client(sqlite_url) as runtime:
+async def test_sigterm_ends_a_worker_whose_store_stays_locked(crew, durable_url):
+    async with client(durable_url) as runtime:
         run = await runtime.start(job, "short")
-        worker = await crew.worker(__name__, sqlite_url, shutdown_grace=0.3)
+        worker = await crew.worker(__name__, durable_url, shutdown_grace=0.3)
         await worker.says("began short")
-        async with write_lock(sqlite_url):
+        async with write_lock(durable_url):
             crew.open("short")
             worker.send(signal.SIGTERM)
             assert await worker.ended(timeout=20) == 0
-        await goes_on_after_a_restart(crew, sqlite_url, run)
+        await goes_on_after_a_restart(crew, durable_url, run)
 
 
 @pytest.mark.parametrize("grace", [0.05, 3600], ids=["once", "twice"])
@@ -134,10 +135,10 @@ async def test_ctrl_c_in_a_step_or_a_backoff_is_no_outcome(crew, durable_url, gr
 
 
 @pytest.mark.parametrize("how", ["raises", "body"])
-async def test_a_keyboard_interrupt_inside_users_code_is_no_outcome(crew, sqlite_url, how):
-    async with client(sqlite_url) as runtime:
+async def test_a_keyboard_interrupt_inside_users_code_is_no_outcome(crew, durable_url, how):
+    async with client(durable_url) as runtime:
         run = await runtime.start(job, how)
-        worker = crew.launch(__name__, sqlite_url, shutdown_grace=0.05)
+        worker = crew.launch(__name__, durable_url, shutdown_grace=0.05)
         await worker.says(f"began {how}")
         if how == "body":
             worker.send(signal.SIGINT)
@@ -145,7 +146,7 @@ async def test_a_keyboard_interrupt_inside_users_code_is_no_outcome(crew, sqlite
             worker.send(signal.SIGINT)
         assert await worker.ended(timeout=20) == 130
         assert crew.said("began") == {how: 1}
-        await goes_on_after_a_restart(crew, sqlite_url, run)
+        await goes_on_after_a_restart(crew, durable_url, run)
 
 
 def test_a_program_exits_even_if_its_runtime_was_never_closed(sqlite_url):
