@@ -2,6 +2,7 @@
 
 import math
 import re
+import string
 from urllib.parse import parse_qsl, quote, urlencode
 
 import attrs
@@ -19,6 +20,7 @@ _URL = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 """Stricter than the driver, which would take part of an unescaped password for a host, and quote it."""
+_STRAY = re.compile(r"password\s*=", re.IGNORECASE)
 _TLS_FILES = ("sslcert", "sslkey", "sslrootcert", "sslcrl")
 _SCHEMA = re.compile(r"(?!pg_)[a-z_][a-z0-9_]{0,39}")
 
@@ -37,8 +39,9 @@ class Address:
 
 
 def parse(url: str) -> Address:
-    match = _URL.fullmatch(url.strip())
-    if match is None:
+    url = url.strip()
+    match = _URL.fullmatch(url) if url.isprintable() else None
+    if match is None or _misplaces_password(match):
         raise Invalid(
             "store must look like postgresql://user:password@host:5432/database; "
             "write any of @ / ? # [ ] in a password as %40 %2F %3F %23 %5B %5D"
@@ -56,8 +59,10 @@ def parse(url: str) -> Address:
     connect_timeout = _seconds(options, "connect_timeout", 10)
     command_timeout = _seconds(options, "command_timeout", 30)
     user = f"{match['user']}@" if match["user"] else ""
+    # The driver quotes a login in its error if that has a character such as a full-width colon.
+    login = quote(match["login"] or "", safe=string.punctuation)
     return Address(
-        dsn=f"postgresql://{match['login'] or ''}{match['place']}?{urlencode(options, quote_via=quote)}",
+        dsn=f"postgresql://{login}{match['place']}?{urlencode(options, quote_via=quote)}",
         shown=f"postgresql://{user}{match['place']}" + ("" if schema == "perdure" else f"?schema={schema}"),
         schema=schema,
         pooled=pooler == "transaction",
@@ -65,6 +70,12 @@ def parse(url: str) -> Address:
         connect_timeout=connect_timeout,
         command_timeout=command_timeout,
     )
+
+
+def _misplaces_password(url: re.Match[str]) -> bool:
+    """A wrong separator leaves the password inside a part that messages show."""
+    values = [value for name, value in parse_qsl(url["query"] or "") if not name.endswith("password")]
+    return "%3a" in (url["user"] or "").lower() or any(map(_STRAY.search, [url["place"], *values]))
 
 
 def _seconds(options: dict[str, str], name: str, default: float) -> float:

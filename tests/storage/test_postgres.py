@@ -80,6 +80,11 @@ async def failure_of(url):
         "postgresql://me:hunter2",
         "postgresql:/me:hunter2@127.0.0.1/db",
         "postgresql://me:hunter2@127.0.0.1/db\0",
+        "postgresql://me:hunter2\udcff@127.0.0.1/db",
+        "postgresql://me%3Ahunter2@127.0.0.1/db",
+        "postgresql://me@127.0.0.1/db&password=hunter2",
+        "postgresql://me@127.0.0.1/db password=hunter2",
+        "postgresql://me@127.0.0.1/db?schema=shop?password=hunter2",
         "postgress://me:hunter2@127.0.0.1/db",
         "host=127.0.0.1 password=hunter2",
         b"postgresql://me:hunter2@127.0.0.1/db",
@@ -124,6 +129,15 @@ async def test_a_refused_login_names_the_cause_and_no_password(cluster):
         error, shown = await failure_of(url)
         assert isinstance(error, Invalid) and cause in str(error)
         assert cluster.password not in shown
+
+
+@pytest.mark.parametrize("form", ["{user}:{password}@{place}?", "{user}@{place}?password={password}&"])
+async def test_a_password_need_not_be_ascii(cluster, sql, form):
+    user, password = f"role_{len(form)}", "pass word=\N{FULLWIDTH COLON}\N{FULLWIDTH COMMERCIAL AT}é"
+    await sql.execute(f"CREATE ROLE {user} LOGIN SUPERUSER PASSWORD '{password}'")
+    login = form.format(user=user, password=password, place=f"127.0.0.1:{cluster.port}/postgres")
+    async with Runtime(store=f"postgresql://{login}schema={user}") as rt:
+        assert not any((await rt.counts()).values())
 
 
 async def test_a_server_that_never_answers_is_unavailable(caplog):
