@@ -5,6 +5,7 @@ with Cluster() as cluster:
     cluster.restart(crash=True)
 """
 
+import contextlib
 import itertools
 import os
 import pwd
@@ -16,9 +17,27 @@ import tempfile
 from pathlib import Path
 
 HINT = "PostgreSQL's server is not installed: `apt-get install postgresql`, or put initdb on the PATH"
+POOLER_HINT = "PgBouncer is not installed: `apt-get install pgbouncer`, or put it on the PATH"
 
 # Waits for a line, or for the pipe to close: so the cluster goes even if its maker is killed.
 _UNDERTAKER = 'read -r _; "$1" stop -D "$2/data" -m immediate; rm -rf "$2"'
+
+# It wipes a connection after each transaction, so that nothing left on one can be met again by luck.
+_POOLER = """
+[databases]
+postgres = host=127.0.0.1 port={}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {}
+default_pool_size = {}
+unix_socket_dir =
+auth_type = plain
+auth_file = users
+pool_mode = transaction
+server_reset_query_always = 1
+log_connections = 0
+log_disconnections = 0
+"""
 
 
 def binaries():
@@ -27,6 +46,10 @@ def binaries():
         return Path(found).resolve().parent
     debian = Path("/usr/lib/postgresql").glob("*/bin/initdb")
     return max((path.parent for path in debian), key=lambda path: float(path.parent.name), default=None)
+
+
+def pgbouncer():
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
 
 
 class Cluster:
@@ -90,6 +113,28 @@ class Cluster:
         """What the server has logged."""
         path = self.folder / "log"
         return path.read_text(errors="replace") if path.exists() else ""
+
+    @contextlib.contextmanager
+    def pooled_store(self, connections):
+        """The URL of an empty store behind PgBouncer, which shares so many connections by transaction."""
+        port = _free_port()
+        (self.folder / "users").write_text(f'"perdure" "{self.password}"\n')
+        (self.folder / "pooler.ini").write_text(_POOLER.format(self.port, port, connections))
+        command = [pgbouncer(), "pooler.ini"]
+        with subprocess.Popen(
+            command, cwd=self.folder, stderr=subprocess.PIPE, text=True, **self._account
+        ) as pooler:
+            try:
+                said = []
+                for line in pooler.stderr:
+                    if "process up" in line:
+                        break
+                    said.append(line)
+                else:
+                    raise RuntimeError(f"pgbouncer failed:\n{''.join(said)}")
+                yield self.new_store().replace(f":{self.port}/", f":{port}/") + "&pooler=transaction"
+            finally:
+                pooler.kill()
 
     def _create(self):
         secret = self.folder / "password"

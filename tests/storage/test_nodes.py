@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -10,6 +11,7 @@ from collections import Counter
 import pytest
 
 from perdure import Hook, Limit, Runtime, Status, Unavailable, current, resource, step, workflow
+from tests import postgres
 from tests.storage.rig import Rig
 from tests.waiting import eventually, reaches
 
@@ -107,23 +109,43 @@ async def test_a_key_holds_across_nodes(postgres_url):
     assert len({run.id for run in runs}) == sum(run.created for run in runs) == 8
 
 
+async def crowd(workers, bench):
+    """Each node's run gets step results, children's endings and deliveries from all the nodes at once."""
+    counts = (15, 16, 17)
+    runs = [await rt.start(crowded, count) for rt, count in zip(workers, counts, strict=True)]
+    for run in runs:
+        await eventually(lambda run=run: has_hook(run))
+    bench.go.set()
+
+    async def deliver(rt, numbers):
+        for n in numbers:
+            await asyncio.gather(*(rt.deliver(token_of(c), n, id=str(n)) for c in counts if n < c))
+
+    await asyncio.gather(*(deliver(rt, range(first, 17, 3)) for first, rt in enumerate(workers)))
+    assert await results(runs) == [[sum(range(count))] * 3 for count in counts]
+
+
 async def test_results_and_deliveries_from_different_nodes_never_deadlock(cluster):
     # The server looks for a cycle after a millisecond, so that even one which a timeout would part is seen.
     url, bench, before = cluster.new_store() + "&deadlock_timeout=1", Bench(), len(cluster.log())
     async with nodes(url, bench, max_steps=8) as workers:
-        counts = (15, 16, 17)
-        runs = [await rt.start(crowded, count) for rt, count in zip(workers, counts, strict=True)]
-        for run in runs:
-            await eventually(lambda run=run: has_hook(run))
-        bench.go.set()
-
-        async def deliver(rt, numbers):
-            for n in numbers:
-                await asyncio.gather(*(rt.deliver(token_of(c), n, id=str(n)) for c in counts if n < c))
-
-        await asyncio.gather(*(deliver(rt, range(first, 17, 3)) for first, rt in enumerate(workers)))
-        assert await results(runs) == [[sum(range(count))] * 3 for count in counts]
+        await crowd(workers, bench)
     assert "deadlock detected" not in cluster.log()[before:]
+
+
+@pytest.fixture
+def pooled_url(cluster):
+    if postgres.pgbouncer() is None:
+        (pytest.fail if os.environ.get("PERDURE_NO_SKIP") else pytest.skip)(postgres.POOLER_HINT)
+    with cluster.pooled_store(connections=3) as url:
+        yield url
+
+
+async def test_nodes_work_together_through_a_transaction_pooler(pooled_url, caplog):
+    bench = Bench()
+    async with nodes(pooled_url, bench, max_steps=8) as workers:
+        await crowd(workers, bench)
+    assert set(bench.ran.values()) == {1} and not caplog.records
 
 
 async def has_hook(run):
@@ -144,25 +166,36 @@ async def hold(number: int) -> int:
     return await held(number)
 
 async def main():
-    async with Runtime([hold], store=sys.argv[1], lease=3600) as rt:
+    async with Runtime([hold], store=sys.argv[1], lease=float(sys.argv[2])) as rt:
         await (await rt.start(hold.options(id="a"), 7)).result()
 
 asyncio.run(main())
 """
 
 
-async def test_a_killed_nodes_runs_move_long_before_its_lease_ends(postgres_url):
+async def inherits(url, victims_lease):
     bench = Bench()
     bench.go.set()
-    with subprocess.Popen([sys.executable, "-c", VICTIM, postgres_url], stdout=subprocess.PIPE) as victim:
+    command = [sys.executable, "-c", VICTIM, url, str(victims_lease)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as victim:
         try:
             assert await asyncio.to_thread(victim.stdout.readline) == b"running\n"
-            async with nodes(postgres_url, bench, 1) as [survivor]:
+            async with nodes(url, bench, 1) as [survivor]:
                 assert (await survivor.get("a").info()).status == "busy" and not bench.ran
                 victim.kill()
                 assert await survivor.get("a").result(timeout=60) == 7
         finally:
             victim.kill()
+
+
+async def test_a_killed_nodes_runs_move_long_before_its_lease_ends(postgres_url):
+    await inherits(postgres_url, 3600)
+
+
+async def test_behind_a_transaction_pooler_a_killed_nodes_runs_move_when_its_lease_ends(pooled_url, caplog):
+    caplog.set_level("INFO", "perdure")
+    await inherits(pooled_url, 2)
+    assert "has gone silent" in caplog.text
 
 
 async def test_an_outage_is_unavailable_to_callers_fails_no_run_and_heals(own_cluster, caplog):
