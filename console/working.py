@@ -61,7 +61,8 @@ def serve(
         from perdure.console.web.server import Server, listen
     except ModuleNotFoundError as error:
         raise Invalid(
-            f'serve needs {error.name}, of the extra "web"; in a clone of perdure, run: pip install ".[web]"'
+            f'serve needs {error.name}, of the extra `web`: pip install ".[web]" in a clone of perdure, '
+            'or pip install "perdure[web] @ git+<its URL>"'
         ) from None
     runtime = load_runtime(target, store) if target else client(store, app, create=True)
     terminal.log_to_stderr(log_level)
