@@ -3,7 +3,6 @@
 from datetime import datetime
 from typing import Any, TypeVar
 
-import attrs
 from msgspec import Struct
 
 import perdure
@@ -114,7 +113,9 @@ def document(kind: type[S], view: object) -> S:
 
 
 def schedule(view: perdure.Schedule) -> Schedule:
-    return Schedule(**attrs.asdict(view) | {"every": view.every and view.every.total_seconds()})
+    shown = document(Schedule, view)
+    shown.every = None if view.every is None else view.every.total_seconds()
+    return shown
 
 
 async def outcome(run: perdure.Run[Any], timeout: float | None) -> Outcome | None:

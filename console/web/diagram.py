@@ -117,4 +117,4 @@ def _detour(start: Box, end: Box, floor: float) -> tuple[str, float, float]:
     path = (
         f"M{x1:g} {y1:g}h6q8 0 8 8V{floor - 8:g}q0 8 -8 8H{x2 - 12:g}q-8 0 -8 -8V{y2 + 8:g}q0 -8 8 -8H{x2:g}"
     )
-    return path, (x1 + x2) / 2, floor
+    return path, start.x + start.width / 2, floor

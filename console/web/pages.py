@@ -17,6 +17,7 @@ from perdure.console.web import wire
 
 _STATIC = files("perdure.console.web") / "static"
 _STYLE, _SCRIPT = ((_STATIC / name).read_text("utf-8") for name in ("style.css", "live.js"))
+_ONE_LINE = 80
 _SHOWN = 4000
 """The most characters of one value that a page shows."""
 
@@ -33,6 +34,8 @@ POLICY = (
 
 
 def _pretty(value: object) -> str:
+    if len(line := json.dumps(value, ensure_ascii=False)) <= _ONE_LINE:
+        return line
     parts, size = [], 0
     for part in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
         parts.append(part)

@@ -18,17 +18,17 @@ _LANES_SHOWN, _FAULTS_SHOWN, _VERSIONS_SHOWN = 100, 10, 20
 
 async def gather(run: MachineRun[Any], info: RunInfo, upto: int | None) -> dict[str, Any]:
     """`upto` is the position of the last event to show; by default the newest."""
-    if upto is None:
-        log = await run.events(last=_EVENTS_READ)
-        total = log[-1].position
-    else:
-        total = (await run.events(last=1))[-1].position
+    log = await run.events(last=_EVENTS_READ if upto is None else 1)
+    total = log[-1].position
+    if upto is not None:
         upto = min(upto, total)
-        log = await run.events(after=max(0, upto - _EVENTS_READ), limit=min(upto, _EVENTS_READ))
+        # It may have continued as new just now, with a shorter log.
+        log = await run.events(after=max(0, upto - _EVENTS_READ), limit=min(upto, _EVENTS_READ)) or log
     events = log[-_EVENTS_SHOWN:]
     first, last = events[0].position, events[-1].position
     creation = log[0] if log[0].position == 1 else (await run.events(limit=1))[0]
-    lanes = [lane for lane in timeline.lanes(log) if lane.position >= first or lane.end is None]
+    known = timeline.lanes(log)
+    lanes = [lane for lane in known if lane.position >= first or lane.end is None]
     going = last == total and not info.status.finished
     edge = max(datetime.now(UTC), events[-1].at) if going else events[-1].at
     history = await run.history(last=_VERSIONS_SHOWN + 1)
@@ -36,9 +36,7 @@ async def gather(run: MachineRun[Any], info: RunInfo, upto: int | None) -> dict[
     return {
         "info": info,
         "arguments": creation.data.get("args"),
-        "ending": next((event for event in reversed(log) if event.type in timeline.ENDINGS), None)
-        if info.status.finished
-        else None,
+        "ending": await _ending(run) if info.status.finished else {},
         "events": events,
         "copies": _why_copies(log),
         "total": total,
@@ -51,7 +49,7 @@ async def gather(run: MachineRun[Any], info: RunInfo, upto: int | None) -> dict[
         "versions": list(zip(history, differences(history), strict=True))[::-1][:_VERSIONS_SHOWN],
         "document": next((each for each in history if each.latest), None) or (history and await run.data()),
         "drawing": shape and draw(shape),
-        "visited": {lane.name for lane in timeline.lanes(log) if lane.kind == "state"} if shape else (),
+        "visited": {lane.name for lane in known if lane.kind == "state"},
         "names": _awaited(info, "transition " if shape else "signal "),
         "sleeping": bool(_awaited(info, "sleep until ") or _awaited(info, "its start, ")),
     }
@@ -64,27 +62,33 @@ class Axis:
         self.edge = edge
         moments = sorted({at for lane in lanes for s in lane.spans for at in (s.start, s.end or edge)})
         gaps = [later - earlier for earlier, later in pairwise(moments)]
-        longest = _longest_drawn(gaps)
-        whole = sum((min(gap, longest) for gap in gaps), timedelta()) or longest
+        lull, drawn = _lull(gaps)
+        widths = [drawn if gap >= lull else gap for gap in gaps]
+        whole = sum(widths, timedelta())
         self.places = dict.fromkeys(moments[:1], 0.0)
         self.lulls: list[tuple[float, timedelta]] = []
         """The middle and the true length of each gap that was cut."""
-        for earlier, later in pairwise(moments):
-            width = 100 * min(later - earlier, longest) / whole
-            self.places[later] = self.places[earlier] + width
-            if later - earlier > longest:
-                self.lulls.append((self.places[earlier] + width / 2, later - earlier))
+        for (earlier, later), width in zip(pairwise(moments), widths, strict=True):
+            self.places[later] = self.places[earlier] + 100 * width / whole
+            if later - earlier >= lull:
+                self.lulls.append(((self.places[earlier] + self.places[later]) / 2, later - earlier))
         self.length = moments[-1] - moments[0] if moments else timedelta()
 
 
-def _longest_drawn(gaps: Sequence[timedelta]) -> timedelta:
-    """A gap is a lull if it is several times as long as all the shorter ones together."""
+def _lull(gaps: Sequence[timedelta]) -> tuple[timedelta, timedelta]:
+    """The first gap to dwarf all the shorter ones together, and how long such a gap is drawn."""
     shorter = timedelta()
     for gap in sorted(gaps):
         if shorter and gap > max(shorter * 4, timedelta(seconds=1)):
-            return shorter / 2
+            return gap, shorter / 2 + timedelta.resolution
         shorter += gap
-    return max(shorter, timedelta(microseconds=1))
+    return timedelta.max, shorter
+
+
+async def _ending(run: MachineRun[Any]) -> dict[str, Any]:
+    """The fields of the event that ended the run. Only duplicates can follow it."""
+    endings = [event for event in await run.events(last=_EVENTS_SHOWN) if event.type in timeline.ENDINGS]
+    return endings[-1].data if endings else {}
 
 
 def _why_copies(log: Sequence[Event]) -> dict[int, str]:
