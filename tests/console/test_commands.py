@@ -1,0 +1,187 @@
+"""What the commands make of odd input and mistakes. They are called in this process, which costs less."""
+
+import codecs
+import json
+import os
+import socket
+import sys
+import types
+from typing import NamedTuple
+
+import pytest
+
+from perdure import BlockingRuntime, Encrypted, RunError, Runtime
+from perdure.console.cli import main
+from perdure.core.checks import MAX_VALUE_BYTES
+from tests.console import shop
+
+DOCUMENT = {"name": "Zoë 注文", "lines": [1, 2.5, None], "note": "a\r\nb"}
+CLEAN = json.dumps(DOCUMENT, ensure_ascii=False, indent=2)
+
+
+class Done(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def perdure(sqlite_url, monkeypatch, capsys):
+    monkeypatch.setenv("PERDURE_STORE", sqlite_url)
+    for name in "PERDURE_APP", "PERDURE_TOKEN", "FORCE_COLOR":
+        monkeypatch.delenv(name, raising=False)
+
+    def call(*words):
+        with pytest.raises(SystemExit) as exit:
+            main(words)
+        return Done(exit.value.code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def rt(sqlite_url):
+    with BlockingRuntime(shop.definitions, store=sqlite_url, shutdown_grace=0) as runtime:
+        yield runtime
+
+
+def complaint(done):
+    assert done.status and not done.out and done.err.count("\n") == 1, done
+    return done.err
+
+
+def test_a_file_gives_the_same_value_however_it_was_saved(perdure, rt, tmp_path):
+    for content in (
+        CLEAN.encode(),
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode() + b"\r\n",
+        CLEAN.encode("utf-16"),
+        json.dumps(DOCUMENT).encode(),
+    ):
+        (tmp_path / "é.json").write_bytes(content)
+        run = perdure("start", "echo", f"@{tmp_path}/é.json").out.strip()
+        assert json.loads(perdure("result", run).out) == DOCUMENT
+
+
+def test_a_broken_file_is_refused_with_the_place(perdure, rt, tmp_path):
+    for content, words in {
+        b'{\r\n  "a": 1\r\n  "b": 2}': "line 3, column 3",
+        '{\n"a": "é"}'.encode("cp1252"): "line 2 is not UTF-8",
+        b"": "line 1, column 1",
+        b'{"a": 1, "a": 2}': "'a' twice",
+        bytes(MAX_VALUE_BYTES + 1): "16,777,216",
+    }.items():
+        (tmp_path / "a.json").write_bytes(content)
+        message = complaint(perdure("start", "echo", f"@{tmp_path}/a.json"))
+        assert "a.json" in message and words in message
+    assert not list(rt.runs())
+
+
+def test_a_mistake_gets_one_line_that_names_it(perdure, rt):
+    rt.start(shop.nap.options(id="asleep"))
+    for words, expected in {
+        "strat": "start",
+        "show": "RUN",
+        "show nobody": "no run 'nobody'",
+        "start chekout": "'checkout'",
+        "start checkout": "'order'",
+        "start echo hello": """'"text"'""",
+        "start echo @absent.json": "No such file",
+        "start echo --idd a": "no option --idd",
+        "start echo --label a": "name=value",
+        "start echo --kwargs []": "JSON object",
+        "start echo --at 01/02/2030": "2030-01-31",
+        "runs --status stuck": "must be one of",
+        "runs --limit 0": "--limit",
+        "runs --limit many": "many",
+        "retry asleep": "failed",
+        "delete asleep": "asleep",
+        "send asleep open": "use signal",
+        "data asleep": "no data",
+        "result asleep --timeout 0": "did not finish",
+        "worker nowhere:app": "no module 'nowhere'",
+        "serve --port 70000": "65535",
+    }.items():
+        assert expected in complaint(perdure(*words.split())), words
+    assert [info.id for info in rt.runs()] == ["asleep"]
+
+
+def test_a_port_in_use_is_named_and_no_store_is_made(perdure, sqlite_url):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "in use" in complaint(perdure("serve", "--port", str(taken.getsockname()[1])))
+    assert not os.path.exists(sqlite_url)
+
+
+def test_no_command_that_sees_or_steers_makes_a_store(perdure, tmp_path):
+    alone, with_id = ["runs", "schedules"], ["show", "events", "result", "data", "cancel", "retry", "delete"]
+    others = ["start echo", "signal a b", "deliver a", "send a b", "update a {}", "wake a"]
+    for words in [*alone, *(f"{name} a" for name in with_id), *others]:
+        assert "there is no store at" in complaint(perdure(*words.split()))
+    assert not list(tmp_path.iterdir())
+
+
+def test_stored_text_cannot_steer_the_terminal(perdure, rt):
+    run = rt.start(shop.doomed.options(id=shop.ESCAPES, labels={"a": shop.ESCAPES}), shop.ESCAPES)
+    with pytest.raises(RunError):
+        run.result()
+    for words in ("runs",), ("show", run.id), ("events", run.id), ("result", run.id), ("runs", "--json"):
+        _, out, err = perdure(*words)
+        assert "31m[bold]" in out + err and (out + err).replace("\n", "").isprintable()
+    assert json.loads(out)[0]["id"] == shop.ESCAPES
+
+
+def test_show_gives_a_failure_with_its_step_and_traceback(perdure, rt):
+    run = rt.start(shop.doomed, "no stock")
+    assert "failed in step 'refuse', attempt 2: ValueError: no stock" in complaint(perdure("result", run.id))
+    shown = perdure("show", run.id).out
+    assert "step refuse, attempt 2:" in shown and "raise ValueError(message)" in shown
+
+
+def test_with_no_worker_show_and_send_say_so(perdure, sqlite_url):
+    with BlockingRuntime(shop.definitions, store=sqlite_url):
+        pass
+    perdure("start", "poll", "--id", "p")
+    assert "no live node has version 1 of poll" in perdure("show", "p").out
+    message = complaint(perdure("send", "p", "stall", "--timeout", "0.05"))
+    assert "may still take effect" in message and "no live node" in message
+
+
+def test_the_options_of_a_start_reach_the_run_and_wake_ends_its_delay(perdure, rt):
+    words = "start", "echo", "--kwargs", '{"value": 3}', "--key", "k", "--label", "a=b=c", "--delay", "9999"
+    first, second = (json.loads(perdure(*words, "--json").out) for _ in range(2))
+    assert (first["created"], second) == (True, {"id": first["id"], "created": False})
+    (info,) = json.loads(perdure("runs", "--label", "a=b=c", "--status", "Pending,busy", "--json").out)
+    assert (info["key"], info["labels"]) == ("k", {"a": "b=c"})
+    perdure("wake", first["id"])
+    assert perdure("result", first["id"]).out == "3\n"
+
+
+def test_a_listing_that_is_cut_short_says_how_to_go_on(perdure, rt):
+    for id in "abc":
+        rt.start(shop.echo.options(id=id))
+    assert "--after 'b'" in perdure("runs", "--limit", "2", "--since", "2001-01-01").err
+    rest = perdure("runs", "--after", "b")
+    assert ([line.split()[0] for line in rest.out.splitlines()], rest.err) == (["ID", "a"], "")
+
+
+def test_the_history_of_a_document_shows_what_changed(perdure, rt):
+    run = rt.start(shop.poll, {"votes": 1, "by": {"a": 1, "b": 2}})
+    run.update({"votes": True, "by": {"a": None}}, bump="minor")
+    assert perdure("data", run.id, "--history").out.splitlines()[-1].endswith("latest  votes=true -by.a")
+    assert json.loads(perdure("data", run.id, "1.0", "--json").out)["data"]["votes"] == 1
+
+
+def test_app_lends_its_keys_and_types_and_runs_nothing(perdure, sqlite_url, monkeypatch):
+    codec, module = Encrypted([bytes(range(32))]), types.ModuleType("sealed")
+    module.runtime = Runtime(shop.definitions, store=sqlite_url, codec=codec)
+    monkeypatch.setitem(sys.modules, "sealed", module)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with BlockingRuntime(shop.definitions, store=sqlite_url, codec=codec) as rt:
+        run = rt.start(shop.echo, "secret")
+        run.result()
+    assert "encrypted" in complaint(perdure("result", run.id))
+    monkeypatch.setenv("PERDURE_APP", "sealed:runtime")
+    assert perdure("result", run.id).out == '"secret"\n'
+    assert "does not fit" in complaint(perdure("start", "checkout", '{"id": "x"}'))
+    idle = perdure("start", "echo").out.strip()
+    assert json.loads(perdure("show", idle, "--json").out)["status"] == "pending"

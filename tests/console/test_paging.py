@@ -1,0 +1,30 @@
+"""Reading a part of a log."""
+
+import asyncio
+
+import pytest
+
+from perdure import Invalid, NotFound, Runtime, workflow
+from tests.console.shop import Order, charge
+
+
+@workflow
+async def batches():
+    for size in 3, 1, 2:
+        await asyncio.gather(*(charge(Order(number)) for number in range(size)))
+
+
+async def test_any_part_of_a_log_is_that_slice_of_the_whole(store_url):
+    async with Runtime([batches], store=store_url) as rt:
+        run = await rt.start(batches)
+        await run.result()
+        whole = await run.events()
+        assert [event.position for event in whole] == list(range(1, 22))
+        for count in range(1, 24):
+            assert await run.events(last=count) == whole[-count:]
+            assert await run.events(after=count) == whole[count:]
+            assert await run.events(after=count - 1, limit=4) == whole[count - 1 : count + 3]
+        with pytest.raises(Invalid, match="limit"):
+            await run.events(limit=0)
+        with pytest.raises(NotFound):
+            await rt.get("nobody").events(last=1)

@@ -1,0 +1,119 @@
+"""The commands as real processes, against a worker in another."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from perdure import BlockingRuntime, Cancelled, RunError
+
+PERDURE = str(Path(sys.executable).with_name("perdure"))
+OPTIONS = {"cwd": Path(__file__).parent, "encoding": "utf-8"}
+
+
+@pytest.fixture(autouse=True)
+def environment(sqlite_url, monkeypatch):
+    monkeypatch.setenv("PERDURE_STORE", sqlite_url)
+    for name in "PERDURE_APP", "PERDURE_TOKEN", "PYTHONUNBUFFERED", "FORCE_COLOR":
+        monkeypatch.delenv(name, raising=False)
+
+
+def perdure(*words, input=None):
+    done = subprocess.run([PERDURE, *words], input=input, capture_output=True, timeout=100, **OPTIONS)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@contextlib.contextmanager
+def running(*words, stop=signal.SIGTERM):
+    """Yields its first line. It must then stop cleanly when it is told to."""
+    with subprocess.Popen(
+        [PERDURE, *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE, **OPTIONS
+    ) as process:
+        try:
+            yield process.stdout.readline().strip()
+            process.send_signal(stop)
+            _, errors = process.communicate(timeout=60)
+            assert process.returncode == 0 and "Traceback" not in errors, errors
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def rt(sqlite_url, environment):
+    """A client of the store that a worker process has made."""
+    with running("worker", "shop:definitions") as greeting:
+        assert greeting.startswith("worker ready")
+        with BlockingRuntime(store=sqlite_url) as client:
+            yield client
+
+
+def test_a_workflow_is_started_seen_signalled_and_deleted(rt):
+    assert perdure("start", "checkout", '{"id": 17}', "--id", "order-17") == "order-17\n"
+    perdure("signal", "order-17", "packed", "-", input="true")
+    assert json.loads(perdure("result", "order-17")) == [{"id": 17}, True, False]
+    assert "step charge" in perdure("show", "order-17")
+    assert json.loads(perdure("events", "order-17", "--json"))[-1]["type"] == "run_completed"
+    perdure("delete", "order-17")
+    assert not list(rt.runs())
+
+
+def test_a_machine_is_sent_a_transition_and_updated_until_its_gate_opens(rt):
+    run = rt.start("poll", {"votes": 0})
+    assert "in state collect" in perdure("send", run.id, "open", '{"topic": "thé"}', "--queue")
+    perdure("update", run.id, '{"votes": 8}')
+    assert json.loads(perdure("data", run.id)) == run.result(timeout=60) == {"topic": "thé", "votes": 8}
+
+
+def test_runs_are_found_retried_cancelled_and_delivered_to(rt):
+    hooked, asleep, failed = rt.start("approval", "-t"), rt.start("nap"), rt.start("doomed", "no")
+    rt.schedule("nightly", "echo", cron="0 3 1 1 *")
+    with pytest.raises(RunError):
+        failed.result(timeout=60)
+    assert [run["id"] for run in json.loads(perdure("runs", "--status", "failed", "--json"))] == [failed.id]
+    perdure("retry", failed.id)
+    assert "run_retried" in [event.type for event in failed.events()]
+    perdure("cancel", asleep.id, "--reason", "too late")
+    with pytest.raises(Cancelled, match="too late"):
+        asleep.result(timeout=60)
+    perdure("deliver", "-t", "-5")
+    assert hooked.result(timeout=60) == -5
+    assert "0 3 1 1 *" in perdure("schedules")
+
+
+def test_serve_makes_a_token_binds_to_loopback_and_stops_with_a_stream_open():
+    with httpx.Client(timeout=60, trust_env=False) as client, contextlib.ExitStack() as streams:
+        with running("serve", "shop:definitions", "--port", "0", stop=signal.SIGINT) as greeting:
+            url, token = greeting.removeprefix("dashboard: ").split("/?token=")
+            assert url.startswith("http://127.0.0.1:") and len(token) >= 32
+            assert client.get(f"{url}/api/runs").status_code == 401
+            client.headers["Authorization"] = f"Bearer {token}"
+            client.post(f"{url}/api/runs", json={"workflow": "teller", "id": "t"})
+            client.post(f"{url}/api/runs/t/signal", json={"name": "word", "payload": "hello"})
+            lines = streams.enter_context(
+                client.stream("GET", f"{url}/api/runs/t/streams/default")
+            ).iter_lines()
+            assert next(lines) == "id: 0" and "hello" in next(lines)
+        assert "event: error" in list(lines)
+
+
+def test_help_needs_no_extra_and_serve_names_the_one_it_lacks(sqlite_url):
+    script = """if True:
+        import contextlib, sys
+        sys.modules.update(dict.fromkeys(["starlette", "uvicorn", "jinja2", "asyncpg", "cryptography"]))
+        from perdure.console.cli import main
+        with contextlib.suppress(SystemExit):
+            main(["--help"])
+        assert "trio" not in sys.modules and "perdure.console.seeing" not in sys.modules
+        main(["serve"])
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=100, **OPTIONS)
+    assert "schedules" in done.stdout and done.returncode == 1
+    assert done.stderr.count("\n") == 1 and 'pip install ".[web]"' in done.stderr
+    assert not os.path.exists(sqlite_url)
