@@ -201,7 +201,8 @@ def _take(turn: Turn, kind: Kind, message: str, letter: Letter, entity: int) -> 
     if kind is Kind.SIGNAL or (kind is Kind.DELIVERY and entity in now_open.hooks):
         turn.record(ev.HookReceived(letter.payload, message, letter.name, entity=entity))
     elif kind in (Kind.CANCEL, Kind.COMPLETE):
-        if not now_open.stopping:
+        # Without the fence, a request made earlier in this turn has not been applied yet.
+        if not now_open.stopping and not any(type(event) is ev.StopRequested for event in turn.events):
             _stop(turn, ev.StopRequested("cancel" if kind is Kind.CANCEL else "complete", letter.reason))
     elif kind is Kind.WAKE:
         if not now_open.started:
