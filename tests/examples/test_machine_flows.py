@@ -72,8 +72,11 @@ async def test_a_flow_gives_its_numbers(store_url, flow, machine):
 
 
 @each_flow
-async def test_a_flow_gives_the_same_numbers_to_a_client(sqlite_url, flow, machine):
-    async with Runtime([machine], store=sqlite_url), Runtime([machine], store=sqlite_url, worker=False) as rt:
+async def test_a_flow_gives_the_same_numbers_to_a_client(durable_url, flow, machine):
+    async with (
+        Runtime([machine], store=durable_url),
+        Runtime([machine], store=durable_url, worker=False) as rt,
+    ):
         await flow(rt)
 
 

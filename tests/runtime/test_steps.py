@@ -295,8 +295,8 @@ async def test_each_attempt_gets_its_own_copy_of_the_arguments():
     ("result", "complaint"),
     [(lambda: "x" * (MAX_VALUE_BYTES - 1), "16,777,217 bytes"), (lambda: {"at": (1, 2)}, "$.at is a tuple")],
 )
-async def test_a_result_that_cannot_be_stored_is_one_error_and_no_retry(result, complaint):
-    error = await Stage().failure(calling(step(name="make")(result)))
+async def test_a_result_that_cannot_be_stored_is_one_error_and_no_retry(store_url, result, complaint):
+    error = await Stage(store_url).failure(calling(step(name="make")(result)))
     assert (type(error.__cause__), error.attempt) == (Invalid, 1)
     assert "step 'make'" in str(error)
     assert complaint in str(error)

@@ -81,12 +81,12 @@ async def test_a_failed_run_raises_run_error_with_its_context_and_the_original(s
     assert stage.done == ["van", ("failure", "Permanent", "fragile")]
 
 
-async def test_a_mistake_in_a_body_fails_the_run_at_once_and_shows_where(caplog):
+async def test_a_mistake_in_a_body_fails_the_run_at_once_and_shows_where(store_url, caplog):
     @workflow
     async def typo() -> None:
         {}["sku"]
 
-    async with Stage().running(typo) as run:
+    async with Stage(store_url).running(typo) as run:
         error = await failure_of(run)
         assert '{}["sku"]' in (await run.events())[-1].data["error"]["traceback"]
     assert (type(error.__cause__), error.step) == (KeyError, None)
