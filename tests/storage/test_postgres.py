@@ -86,6 +86,7 @@ async def failure_of(url):
         "postgresql://me@127.0.0.1/db password=hunter2",
         "postgresql://me@127.0.0.1/db?schema=shop?password=hunter2",
         "postgress://me:hunter2@127.0.0.1/db",
+        "me:hunter2@127.0.0.1/db",
         "host=127.0.0.1 password=hunter2",
         b"postgresql://me:hunter2@127.0.0.1/db",
     ],
