@@ -263,7 +263,7 @@ SETS = """
 """
 
 
-def test_sets_of_tasks_replay_in_a_new_process_and_sets_of_strings_never_swap_results(sqlite_url):
+def test_sets_of_tasks_replay_in_a_new_process_and_sets_of_strings_never_swap_results(durable_url):
     def process(phase, seed):
         command = [
             sys.executable,
@@ -271,7 +271,7 @@ def test_sets_of_tasks_replay_in_a_new_process_and_sets_of_strings_never_swap_re
             "error",
             "-c",
             textwrap.dedent(SETS),
-            sqlite_url,
+            durable_url,
             phase,
             f"{seed}777",
         ]
