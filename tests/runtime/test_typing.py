@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 PROGRAM = """
-from typing import assert_type
+from typing import Any, assert_type
 from datetime import timedelta
 from perdure import Hook, Runtime, Signal, receive, resource, spawn, step, workflow
 
@@ -30,6 +30,9 @@ async def checkout(cents: int, *, gift: bool = False) -> list[str]:
     assert_type(await spawn(checkout, 1), str)
     async with Hook(int) as hook:
         assert_type(await hook.receive(), int)
+    async with Hook() as bare, Hook(int | str) as either:
+        assert_type(await bare.receive(), Any)
+        await either.receive()
     await charge("ten")  # wrong
     await spawn(checkout, "ten")  # wrong
     ship("home")  # wrong
