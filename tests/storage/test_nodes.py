@@ -46,6 +46,11 @@ async def hold(number: int) -> int:
 
 
 @workflow
+async def brood(count: int) -> list[int]:
+    return await asyncio.gather(*map(hold, range(count)))
+
+
+@workflow
 async def limited(number: int) -> int:
     return await held.options(concurrency=Limit(3))(number)
 
@@ -61,6 +66,9 @@ async def crowded(count: int) -> list[int]:
         return [await listen(hook), sum(await steps), sum(await children)]
 
 
+DEFINITIONS = [hold, brood, limited, crowded]
+
+
 def token_of(count):
     return f"crowded {count}"
 
@@ -69,7 +77,7 @@ def token_of(count):
 async def nodes(url, bench, count=3, **settings):
     async with contextlib.AsyncExitStack() as stack:
         runtimes = [
-            Runtime([hold, limited, crowded], store=url, resources=[bench], shutdown_grace=0, **settings)
+            Runtime(DEFINITIONS, store=url, resources=[bench], shutdown_grace=0, **settings)
             for _ in range(count)
         ]
         yield [await stack.enter_async_context(runtime) for runtime in runtimes]
@@ -89,6 +97,16 @@ async def test_runs_from_one_starter_fill_every_node_to_its_capacity(postgres_ur
         assert (await client.counts())[Status.PENDING] == 15
         bench.go.set()
         assert await results(runs) == list(range(45))
+    assert set(bench.ran.values()) == {1}
+
+
+async def test_the_children_of_one_run_fill_every_node(postgres_url):
+    bench = Bench()
+    async with nodes(postgres_url, bench, max_steps=10) as workers:
+        run = await workers[0].start(brood, 45)
+        await eventually(lambda: [bench.running[worker] for worker in workers] == [10, 10, 10])
+        bench.go.set()
+        assert await run.result() == list(range(45))
     assert set(bench.ran.values()) == {1}
 
 
