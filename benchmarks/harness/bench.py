@@ -17,7 +17,7 @@ from benchmarks.harness.findings import Outcome, Row
 from tests.postgres import Cluster
 
 PEERS = ROOT / ".venv-dbos"
-PATIENCE = 150
+PATIENCE = 400
 """Seconds for one process, so that a hang costs a row and not the whole run."""
 
 
