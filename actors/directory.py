@@ -70,7 +70,9 @@ class Directory:
         if idle:
             self._idle[actor.id] = actor
             while len(self.actors) > self._max_resident and self._idle:
-                next(iter(self._idle.values())).release()
+                _, oldest = self._idle.popitem(last=False)
+                if not oldest.overdue:  # else it would be claimed again at once, over and over
+                    oldest.release()
         self._node.eased()
 
     def left(self, actor: RunActor) -> None:

@@ -99,6 +99,11 @@ class RunActor:
         """Nothing of it is running or uncommitted."""
         return self.phase is Phase.READY and not self._poked and not self.steps.attempts
 
+    @property
+    def overdue(self) -> bool:
+        """Its timer has run out on the store's clock, which may be ahead of this node's."""
+        return self._timer is not None and self._timer[0] <= self.node.host.now() + self.node.sweeper.lag
+
     # Loading
 
     def load(self) -> None:

@@ -35,6 +35,8 @@ class Sweeper:
         """Runs are due that this node had no room for."""
         self.doubt = False
         """The node may own runs that it has no actor for."""
+        self.lag = 0.0
+        """How far this node's clock was behind the store's, at the last sweep."""
         self.sweeping = False
         self._nudged = self._census_wanted = False
         self._pause: asyncio.Future[None] | None = None
@@ -130,6 +132,7 @@ class Sweeper:
         census = self._census_wanted or abs(node.host.now() - self._census_at) >= CENSUS_EVERY * 0.99
         self._census_wanted = False
         vitals = await node.storage.read(Pulse(node.id, self._names, census, node.room() <= 0))
+        self.lag = vitals.now - node.host.now()
         for run in vitals.knocked:
             if not node.knock(run):
                 self.doubt = True

@@ -24,3 +24,17 @@ async def rate_under_a_fast_clock(world: World) -> None:
     a.skew(30)
     await (await a.start(two_rationed)).result()
     assert 60 <= world.elapsed < 61
+
+
+@workflow
+async def napper() -> None:
+    await asyncio.sleep(60)
+
+
+@race(None, napper, budget=5_000, nodes=1, settings={"max_resident": 0})
+async def unloading_under_a_slow_clock(world: World) -> None:
+    """A full node whose clock is behind the store's holds a run that is due, and claims it only once."""
+    [a] = world.nodes
+    a.skew(-30)
+    await (await a.start(napper)).result()
+    assert 60 <= world.elapsed < 61
