@@ -1,6 +1,6 @@
 """Connections that are made when they are needed, and thrown away at the first doubt.
 
-asyncpg's own pool waits for the server when a call is cancelled and when it closes; this one never does.
+asyncpg's own pool waits for the server when a call is cancelled and when it closes; this one does not.
 """
 
 import asyncio
@@ -19,16 +19,37 @@ else:
 
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 """All that the driver raises. A timeout is an `OSError`."""
+_LEEWAY = 0.05
 
 
 async def connect(address: Address) -> Connection:
-    return await asyncpg.connect(
-        address.dsn,
-        timeout=address.connect_timeout,
-        command_timeout=address.command_timeout,
-        statement_cache_size=0 if address.pooled else 256,
-        max_cached_statement_lifetime=0,
+    attempt = asyncio.create_task(
+        asyncpg.connect(
+            address.dsn,
+            timeout=address.connect_timeout,
+            command_timeout=address.command_timeout,
+            statement_cache_size=0 if address.pooled else 256,
+            max_cached_statement_lifetime=0,
+        ),
+        name="perdure: connect",
     )
+    try:
+        await asyncio.wait([attempt])
+    except asyncio.CancelledError:
+        # Cancelled just as its socket opens, the driver has asyncio log an error. This gets it past that.
+        attempt.add_done_callback(_discard)
+        try:
+            await asyncio.wait([attempt], timeout=_LEEWAY)
+        finally:
+            attempt.cancel()
+        await asyncio.wait([attempt])
+        raise
+    return attempt.result()
+
+
+def _discard(attempt: "asyncio.Task[Connection]") -> None:
+    if not attempt.cancelled() and attempt.exception() is None:
+        attempt.result().terminate()
 
 
 class Pool:

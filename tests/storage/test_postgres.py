@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from perdure.core.ledger import queries
 from perdure.core.ledger import requests as q
 from perdure.core.ledger import tables as t
 from perdure.storage import store_for
-from perdure.storage.postgres import migrations, session, writes
+from perdure.storage.postgres import connections, migrations, session, writes
 from perdure.storage.postgres import store as postgres
 from perdure.storage.postgres.address import parse
 from tests.storage.rig import Rig, append, beat, create, post, take
@@ -325,6 +326,22 @@ async def test_a_cancelled_call_leaves_the_store_usable(rig):
         await asyncio.wait(calls)
     await rig.one(post("a", receipt="r"))
     assert len(await rig.mail("a")) == 1
+
+
+async def test_a_connection_that_is_given_up_at_any_point_logs_nothing(postgres_url, caplog):
+    gc.collect()  # what other tests have left
+    caplog.clear()
+    for turns in range(12):
+        attempt = asyncio.create_task(connections.connect(parse(postgres_url)))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        if not attempt.cancel():
+            attempt.result().terminate()
+        await asyncio.wait([attempt])
+    del attempt
+    await asyncio.sleep(0)  # a transport closes its socket from a callback
+    gc.collect()
+    assert not caplog.records
 
 
 async def test_a_frozen_commit_is_ended_and_its_locks_are_freed(postgres_url, monkeypatch):
