@@ -18,19 +18,20 @@ EVENTS_A_STEP = 3
 
 
 async def fill(store: str, runs: int, events: int) -> Figures:
-    """One long run, then labelled runs of one step. Every tenth is left waiting instead."""
+    """One long run, and labelled runs that end at once. Every tenth is left waiting instead."""
     async with Runtime([chain, echo], store=store, max_resident=1000) as rt:
 
         async def add(number: int) -> None:
             labels = {"customer": str(number)}
             if number % 10:
-                await (await rt.start(chain.options(id=f"run-{number}", labels=labels), 0, 1)).result()
+                await (await rt.start(chain.options(id=f"run-{number}", labels=labels), 0, 0)).result()
             else:
                 await rt.start(echo.options(id=f"run-{number}", labels=labels))
 
-        await (await rt.start(chain.options(id="long"), 0, events // EVENTS_A_STEP)).result()
+        long = await rt.start(chain.options(id="long"), 0, events // EVENTS_A_STEP)
         for batch in batches(runs - 1):
             await asyncio.gather(*map(add, batch))
+        await long.result()
     return {}
 
 
