@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -82,6 +83,8 @@ def test_runs_are_found_retried_cancelled_and_delivered_to(rt):
     perdure("cancel", asleep.id, "--reason", "too late")
     with pytest.raises(Cancelled, match="too late"):
         asleep.result(timeout=60)
+    while hooked.info().status != "waiting":
+        time.sleep(0.01)
     perdure("deliver", "-t", "-5")
     assert hooked.result(timeout=60) == -5
     assert "0 3 1 1 *" in perdure("schedules")
@@ -116,4 +119,5 @@ def test_help_needs_no_extra_and_serve_names_the_one_it_lacks(sqlite_url):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=100, **OPTIONS)
     assert "schedules" in done.stdout and done.returncode == 1
     assert done.stderr.count("\n") == 1 and 'pip install ".[web]"' in done.stderr
+    assert "perdure[web] @ git+" in done.stderr
     assert not os.path.exists(sqlite_url)
