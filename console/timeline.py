@@ -35,6 +35,11 @@ class Span:
     end: datetime | None = None
     note: str = ""
 
+    @property
+    def visible(self) -> bool:
+        """A wait for a turn that took no time is not worth drawing."""
+        return self.end is None or self.end > self.start or self.phase not in ("queued", "backoff")
+
 
 @attrs.define
 class Lane:

@@ -34,6 +34,11 @@ class Arrow(NamedTuple):
     x: float
     y: float
 
+    @property
+    def width(self) -> float:
+        """Of the patch that keeps lines from showing through its text."""
+        return cell_len(self.text) * _LETTER + 6
+
 
 class Drawing(NamedTuple):
     boxes: list[Box]

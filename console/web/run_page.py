@@ -44,6 +44,7 @@ async def gather(run: MachineRun[Any], info: RunInfo, upto: int | None) -> dict[
         "newer": None if last + _EVENTS_SHOWN >= total else last + _EVENTS_SHOWN,
         "lanes": lanes[-_LANES_SHOWN:],
         "lanes_left_out": max(0, len(lanes) - _LANES_SHOWN),
+        "phases": {span.phase for lane in lanes[-_LANES_SHOWN:] for span in lane.spans if span.visible},
         "axis": Axis(lanes[-_LANES_SHOWN:], edge),
         "faults": list(timeline.faults(log))[::-1][:_FAULTS_SHOWN],
         "versions": list(zip(history, differences(history), strict=True))[::-1][:_VERSIONS_SHOWN],
