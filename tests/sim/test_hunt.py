@@ -1,0 +1,28 @@
+"""The long search covers each subject, and a failure that it prints can be repeated."""
+
+import shlex
+
+import pytest
+
+from perdure.actors import intake
+from tests.sim import hunt
+
+
+@pytest.mark.parametrize("place", range(len(hunt.ROTA)))
+def test_a_batch_simulates_each_of_its_seeds(place):
+    first = place * hunt.BATCH
+    title, counts, failures = hunt.search(range(first, first + 4))
+    assert title.startswith(hunt.ROTA[place][0])
+    assert (counts["seeds"], failures) == (4, [])
+
+
+def test_a_failure_comes_with_the_command_that_repeats_it(monkeypatch, capsys):
+    monkeypatch.setattr(intake, "_read", lambda turn, mail: None)
+    first = hunt.ROTA.index(("machines", True)) * hunt.BATCH
+    _, counts, failures = hunt.search(range(first, first + 8))
+    assert counts["failed"] == len(failures) > 0
+    _, violation, *_, command = failures[0].splitlines()
+    with pytest.raises(SystemExit) as stopped:
+        hunt.app(shlex.split(command)[3:])
+    assert stopped.value.code == 1
+    assert violation.strip().partition(":")[0] + ":" in capsys.readouterr().out
