@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import attrs
+import msgspec
 
 from perdure.core.errors import Invalid
 
@@ -49,7 +50,10 @@ class Fault(NamedTuple):
 def _plan(faults: Iterable[Iterable[object]] | None) -> tuple[Fault, ...] | None:
     if faults is None:
         return None
-    plan = tuple(Fault(*fault) for fault in faults)  # type: ignore[arg-type]
+    try:
+        plan = msgspec.convert(list(faults), tuple[Fault, ...])
+    except (TypeError, msgspec.ValidationError) as error:
+        raise Invalid(f"a plan is a list of (kind, node, at, seconds), not {faults!r}: {error}") from None
     _check_kinds(fault.kind for fault in plan)
     return plan
 
@@ -74,6 +78,11 @@ class Faults:
     lost_notice: bool = True
     stale_read: bool = True
     plan: tuple[Fault, ...] | None = attrs.field(default=None, converter=_plan)
+
+    def __attrs_post_init__(self) -> None:
+        for kind in KINDS:
+            if not isinstance(given := getattr(self, kind), bool):
+                raise Invalid(f"{kind} must be True or False, not {given!r}; each seed picks its own rate")
 
     @classmethod
     def only(cls, *kinds: str) -> Self:

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import httpx
 import pytest
 
 from perdure import (
@@ -253,7 +254,13 @@ def blocks(port: int) -> str:
     return "real"
 
 
-@pytest.mark.parametrize("fetch", [streams, blocks])
+@step
+async def requests(port: int) -> str:
+    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+        return (await client.get(f"http://127.0.0.1:{port}")).text
+
+
+@pytest.mark.parametrize("fetch", [streams, blocks, requests])
 def test_real_io_in_a_step_points_to_a_stand_in(fetch):
     @workflow
     async def body(port: int) -> str:
@@ -304,6 +311,21 @@ def test_schedules_observers_and_a_codec_work_under_faults():
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises(Invalid, match=message):
         sim.explore(sums_add_up, [sums], **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"crash": 0.1}, "crash must be True or False"),
+        ({"plan": ["crash"]}, "a plan is a list of"),
+        ({"plan": [("crash", "a", "soon")]}, "a plan is a list of"),
+        ({"plan": 3}, "a plan is a list of"),
+        ({"plan": [("fire", "a", 1)]}, "no fault 'fire'"),
+    ],
+)
+def test_a_wrong_fault_is_named(given, message):
+    with pytest.raises(Invalid, match=message):
+        sim.Faults(**given)
 
 
 def test_a_machine_needs_the_fence():
