@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 EDITABLE := --config-settings editable_mode=strict --editable
 SOURCES := $(sort $(shell find core storage actors runtime sim console -type f -not -name '*.pyc'))
 
-.PHONY: demo test lint bench chaos install dev FORCE
+.PHONY: demo test lint bench chaos hunt install dev FORCE
 
 demo: install
 	$(BIN)/perdure demo
@@ -26,6 +26,9 @@ bench: dev
 
 chaos: dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+hunt: dev
+	$(BIN)/python -m tests.sim.hunt $(ARGS)
 
 install: $(VENV)/installed
 dev: $(VENV)/tools $(VENV)/installed
