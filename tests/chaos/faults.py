@@ -1,6 +1,7 @@
 """Three workers and their store, and what is done to them. Faults on different targets overlap."""
 
 import asyncio
+import itertools
 import signal
 import time
 
@@ -31,6 +32,8 @@ class Faults:
         """One for each worker, then one for the store."""
         outages = ("full disk", "locked file") if cluster is None else ("database restart", "database crash")
         self._deck, self._kinds = [], ["SIGKILL", "SIGSTOP", "SIGTERM", *outages]
+        self._freezes = itertools.cycle([1.5, 1.1, 3.5, 2])
+        """In leases. The longest outlasts PostgreSQL's patience with a frozen transaction."""
         self.done = []
 
     async def start(self):
@@ -59,7 +62,11 @@ class Faults:
 
     async def _play(self, kind, slot):
         worker = self._workers[slot] if slot < WORKERS else None
-        assert worker is None or worker.alive, f"a worker ended by itself:\n{worker.log}"
+        if worker is not None and not worker.alive:
+            raise AssertionError(
+                f"worker {worker.pid} ended by itself with status {await worker.ended()}, "
+                f"after {self.done[-5:]}:\n{worker.log}"
+            )
         self.done.append(fault := Fault(kind, worker and worker.pid, time.time()))
         if kind == "SIGKILL":
             await worker.kill()
@@ -67,7 +74,7 @@ class Faults:
             await self._terminate(worker)
         elif kind == "SIGSTOP":
             await worker.freeze()
-            await asyncio.sleep(app.LEASE * self._random.uniform(1.1, 1.8))
+            await asyncio.sleep(app.LEASE * next(self._freezes))
             worker.send(signal.SIGCONT)
         else:
             await self._outage(kind, app.LEASE * self._random.choice([0.1, 0.3, 0.6, 1.2]))

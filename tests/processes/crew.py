@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import faulthandler
 import importlib
 import logging
 import multiprocessing
@@ -64,6 +65,7 @@ def _main(folder, out, err, function, args, kwargs):
     os.chdir(folder)
     os.dup2(out.fileno(), 1)
     os.dup2(err.fileno(), 2)
+    faulthandler.enable(2)
     warnings.simplefilter("error")
     logging.basicConfig(format="%(created)f %(levelname)s %(message)s", level=logging.INFO)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job is born deaf to it
