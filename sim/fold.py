@@ -146,10 +146,13 @@ class Fold:
                 return event.entity <= setback.entities and not (expired or name.endswith(_UNDONE_BY_RETRY))
             return name in ("hook_received", "run_started")
 
+        known = self.ended | self.open.keys()
         self._history = [entry for entry in self._history if stands(*entry)]
         self._reset()
         for _, event in self._history:
             self._take(type_name(event), event, False)
+        if not self.machine:  # what is set aside is over, and its number is never used again
+            self.ended |= {entity for entity in known if entity > setback.entities} - self.open.keys()
         self.deadline = retried.deadline
         for entity in timeouts & self.open.keys():  # each has its whole time again
             made = self.open[entity]
@@ -169,12 +172,19 @@ class Fold:
             return {}
         return {entity: made.token for entity, made in self.open.items() if type_name(made) == "hook_created"}
 
-    def due(self, gated: bool) -> float:
-        """By when someone must look at the run. `gated` says that it may be standing in line."""
+    def due(self, gated: bool, idle: bool) -> float:
+        """By when someone must look at the run. `gated` says that it may be standing in line.
+
+        If it is `idle` too, a gated step that was started and then handed back may be in line again.
+        """
         if not self.started:
             return math.inf if gated else self.created.start_at or -math.inf
         waits = [made.due for made in self.open.values() if type_name(made) == "wait_created"]
-        ready = () if gated and self.retried else self._ready_at.values()  # it needs its permit back first
+        ready = [
+            at for entity, at in self._ready_at.items() if not (gated and idle and self.open[entity].gated)
+        ]
+        if gated and self.retried:  # it needs its permit back first
+            ready = []
         return min(self.deadline or math.inf, math.inf, *waits, *ready)
 
     def differences(self, row: RunRow, now: float) -> Iterator[str]:
@@ -183,7 +193,8 @@ class Fold:
             expected = [ENDINGS[type_name(self.ending)]]
         else:
             expected = ["busy", "waiting"] if self.started else ["pending", "busy"]
-            due, wake_at = self.due(row.gated), math.inf if row.wake_at is None else row.wake_at
+            due = self.due(row.gated, idle=row.status == "waiting")
+            wake_at = math.inf if row.wake_at is None else row.wake_at
             if row.gated and wake_at <= now:
                 expected.append("pending")  # the store has granted its start, and its owner is yet to react
             if wake_at > max(due, now):

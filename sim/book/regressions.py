@@ -1,8 +1,8 @@
-"""Races that exploration found in the runtime. Each failed before its mend."""
+"""Races that exploration found in the runtime, or in the checks. Each failed before its mend."""
 
 import asyncio
 
-from perdure import Rate, step, workflow
+from perdure import Permanent, Rate, step, workflow
 from perdure.sim import World
 from perdure.sim.book import race
 
@@ -38,3 +38,47 @@ async def unloading_under_a_slow_clock(world: World) -> None:
     a.skew(-30)
     await (await a.start(napper)).result()
     assert 60 <= world.elapsed < 61
+
+
+@workflow
+async def one_rationed() -> None:
+    await rationed()
+
+
+@race(None, one_rationed, nodes=1)
+async def rated_start_loses_its_reply(world: World) -> None:
+    """A start that used up its rate is stored but never runs, so the step waits for the next room."""
+    [a] = world.nodes
+    a.lose_reply("step_started")
+    await (await world.start(one_rationed)).result()
+    assert len(world.executions) == 1
+    assert 60 <= world.elapsed < 61
+
+
+@step
+async def refuses() -> None:
+    raise Permanent("no")
+
+
+@workflow
+async def cleans_up_slowly() -> None:
+    try:
+        await refuses()
+    finally:
+        await asyncio.sleep(10)
+
+
+@race(None, cleans_up_slowly, fence=False)
+async def stale_write_across_a_retry(world: World) -> None:
+    """A thawed node ends a wait that a retry has set aside, and that is a copy."""
+    a, _ = world.nodes
+    run = await a.start(cleans_up_slowly)
+    await world.until(run, "wait_created")
+    await world.settle()
+    a.freeze()
+    await world.until(run, "run_failed")
+    await run.retry()
+    await world.until(run, "wait_created", count=2)
+    a.thaw()
+    await world.until(run, "run_failed", count=2)
+    assert [(copy.type, copy.node) for copy in world.duplicates] == [("wait_completed", "a")]
