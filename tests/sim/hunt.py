@@ -30,6 +30,7 @@ ROTA = [
 ]
 """The subject and the fence of each batch in turn. A machine cannot run without the fence."""
 BATCH, SEEDS_A_CASE = 200, 4
+CORES = os.cpu_count() or 1
 BUDGET = 20_000
 """Far more rounds than a generated case needs, so that a node that spins for a while is a failure too."""
 
@@ -39,7 +40,7 @@ Seed = Annotated[int, cyclopts.Parameter(validator=cyclopts.validators.Number(gt
 
 
 @app.default
-def hunt(*, seeds: Count = 50_000, first: Seed = 0, processes: Count = os.cpu_count() or 1) -> None:
+def hunt(*, seeds: Count = 50_000, first: Seed = 0, processes: Count = CORES) -> None:
     """Simulate each seed once, under faults.
 
     Parameters
