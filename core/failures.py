@@ -60,7 +60,9 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
         message = f"<{type(error).__name__} could not be printed>"
     failure = Failure(_name_of(type(error)), _clip(message))
     if depth == 0 and error.__traceback__ is not None:
-        failure.traceback = _clip("".join(traceback.format_exception(error)))
+        failure.traceback = _clip(
+            "".join(traceback.format_exception(type(error), error, _from_the_user(error)))
+        )
     if isinstance(error, BaseExceptionGroup):
         failure.args = [Field(PLAIN.encode(_clip(error.message), "a message"))]
         failure.members = [capture(member, depth + 1) for member in error.exceptions]
@@ -79,6 +81,14 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
     if error.__cause__ is not None and depth < _MAX_CHAIN:
         failure.cause = capture(error.__cause__, depth + 1)
     return failure
+
+
+def _from_the_user(error: BaseException) -> types.TracebackType | None:
+    """Its traceback without the frames by which perdure called the user's code, if it has others."""
+    entry = error.__traceback__
+    while entry is not None and entry.tb_frame.f_globals.get("__name__", "").startswith("perdure."):
+        entry = entry.tb_next
+    return entry or error.__traceback__
 
 
 def rebuild(failure: Failure) -> Exception:

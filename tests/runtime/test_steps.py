@@ -56,6 +56,13 @@ def raising(*errors, **options):
     return flaky
 
 
+async def test_a_stored_traceback_begins_in_the_step():
+    async with Stage().running(calling(raising(OSError("one"), retry=ONCE))) as run:
+        await failure_of(run)
+        frames = (await run.events())[-1].data["error"]["traceback"].split("File ")[1:]
+    assert [frame.splitlines()[0].rpartition(" in ")[2] for frame in frames] == ["flaky"]
+
+
 async def test_a_step_is_tried_until_it_succeeds_and_each_failure_is_a_warning(store_url, caplog):
     flaky = raising(OSError("one"), OSError("two"), retry=Retry(delay=0))
     async with Stage(store_url).running(calling(flaky)) as run:
