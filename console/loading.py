@@ -4,9 +4,7 @@ import importlib
 import os
 import sys
 
-from perdure.blocking import BlockingRuntime
-from perdure.core.errors import Invalid
-from perdure.runtime import Runtime
+from perdure import BlockingRuntime, Invalid, Runtime
 from perdure.startable import Startable
 from perdure.storage import Store, store_for
 
