@@ -6,7 +6,7 @@ from typing import Any
 from perdure import Hook, Run, receive, set_attributes, step, workflow
 from perdure.sim import World
 from perdure.sim.book import race
-from perdure.sim.book.payloads import deliver_at
+from perdure.sim.book.payloads import start_and_deliver
 from perdure.sim.book.props import fast, in_order, replayed
 
 
@@ -46,8 +46,7 @@ def written(world: World, run: Run[Any]) -> list[str]:
 @race(19, tagged_by_body)
 async def attribute_before_sibling_result(world: World) -> None:
     """A payload sets an attribute before a sibling step's result sets it again."""
-    run = await world.start(tagged_by_body)
-    await deliver_at(world, after="step_started")
+    run = await start_and_deliver(world, tagged_by_body, after="step_started")
     await replayed(world, run)
     assert in_order(world, run, "hook_received", "attr_set", "step_completed fast")
     assert written(world, run) == ["payload", "fast"]
@@ -57,8 +56,7 @@ async def attribute_before_sibling_result(world: World) -> None:
 @race(20, tagged_by_body)
 async def attribute_after_sibling_result(world: World) -> None:
     """A payload lands after a sibling step's result, while that one's attribute is on its way."""
-    run = await world.start(tagged_by_body)
-    await deliver_at(world, before="attr_set")
+    run = await start_and_deliver(world, tagged_by_body, before="attr_set")
     await replayed(world, run)
     assert in_order(world, run, "step_completed fast", "hook_received")
     assert written(world, run) == ["fast", "payload"]
@@ -68,8 +66,7 @@ async def attribute_after_sibling_result(world: World) -> None:
 @race(21, tagged_by_step)
 async def attribute_while_step_writes(world: World) -> None:
     """A payload sets an attribute between two writes of it by a running step."""
-    run = await world.start(tagged_by_step)
-    await deliver_at(world, before="attr_set")
+    run = await start_and_deliver(world, tagged_by_step, before="attr_set")
     await replayed(world, run)
     assert in_order(world, run, "attr_set", "hook_received", "step_completed report")
     assert written(world, run) == ["begun", "payload", "done"]

@@ -1,11 +1,13 @@
 """A hook's payload lands at each point of a step's life."""
 
 import asyncio
+from typing import Any
 
-from perdure import Hook, receive, workflow
+from perdure import Hook, Run, receive, workflow
 from perdure.sim import World
 from perdure.sim.book import race
 from perdure.sim.book.props import executed, fast, in_order, note, replayed, story
+from perdure.sim.holds import Hold
 
 
 @workflow
@@ -43,19 +45,26 @@ async def hook_or_step() -> str:
         return branch
 
 
-async def deliver_at(world: World, *, before: str | None = None, after: str | None = None) -> None:
-    """Stores a payload while the next commit of this event is held."""
-    hold = world.hold(before=before, after=after)
-    await hold
+async def deliver_during(world: World, commit: Hold) -> None:
+    await commit
     await world.deliver("parcel", "payload")
-    hold.release()
+    commit.release()
+
+
+async def start_and_deliver(
+    world: World, body: Any, *, before: str | None = None, after: str | None = None, name: str | None = None
+) -> Run[Any]:
+    """Starts a run, and stores a payload while its first commit of this event is held."""
+    commit = world.hold(before=before, after=after, name=name)  # a node may get there before `start` returns
+    run: Run[Any] = await world.start(body)
+    await deliver_during(world, commit)
+    return run
 
 
 @race(3, together)
 async def payload_after_step_start(world: World) -> None:
     """A step and a hook are awaited together, and the payload lands after the step's start."""
-    run = await world.start(together)
-    await deliver_at(world, after="step_started")
+    run = await start_and_deliver(world, together, after="step_started")
     assert await replayed(world, run) == ["fast", "payload"]
     assert in_order(world, run, "step_started fast", "hook_received", "step_completed fast")
 
@@ -63,8 +72,7 @@ async def payload_after_step_start(world: World) -> None:
 @race(4, together)
 async def payload_after_step_result(world: World) -> None:
     """A step and a hook are awaited together, and the payload lands after the step's result."""
-    run = await world.start(together)
-    await deliver_at(world, after="step_completed")
+    run = await start_and_deliver(world, together, after="step_completed")
     assert await replayed(world, run) == ["fast", "payload"]
     assert in_order(world, run, "step_completed fast", "hook_received")
 
@@ -72,8 +80,7 @@ async def payload_after_step_result(world: World) -> None:
 @race(5, together)
 async def payload_at_hook_creation(world: World) -> None:
     """A step and a hook are awaited together, and the payload lands as the hook is created."""
-    run = await world.start(together)
-    await deliver_at(world, after="hook_created")
+    run = await start_and_deliver(world, together, after="hook_created")
     assert await replayed(world, run) == ["fast", "payload"]
     assert in_order(world, run, "hook_created", "hook_received", "step_created fast")
 
@@ -81,8 +88,7 @@ async def payload_at_hook_creation(world: World) -> None:
 @race(12, step_then_hook)
 async def payload_before_its_await(world: World) -> None:
     """A payload arrives while the body is still at an earlier step; it is kept, then received."""
-    run = await world.start(step_then_hook)
-    await deliver_at(world, after="step_started")
+    run = await start_and_deliver(world, step_then_hook, after="step_started")
     assert await run.result() == ["fast", "payload"]
     assert in_order(world, run, "hook_received", "step_completed fast")
 
@@ -90,8 +96,7 @@ async def payload_before_its_await(world: World) -> None:
 @race(13, peeking)
 async def peek_then_payload_before_branch(world: World) -> None:
     """The body has peeked and found nothing; the payload lands just before the branch's first event."""
-    run = await world.start(peeking)
-    await deliver_at(world, before="step_completed")
+    run = await start_and_deliver(world, peeking, before="step_completed")
     assert "step_created note" not in story(world, run)
     assert await replayed(world, run) == "not seen"
     assert in_order(world, run, "step_completed fast", "hook_received", "step_completed note")
@@ -100,11 +105,7 @@ async def peek_then_payload_before_branch(world: World) -> None:
 @race(14, peeking)
 async def peek_then_payload_after_branch(world: World) -> None:
     """The body has peeked and found nothing; the payload lands just after the branch's first event."""
-    run = await world.start(peeking)
-    branch = world.hold(after="step_created", name="note")
-    await branch
-    await world.deliver("parcel", "payload")
-    branch.release()
+    run = await start_and_deliver(world, peeking, after="step_created", name="note")
     assert await replayed(world, run) == "not seen"
     assert in_order(world, run, "step_created note", "hook_received", "step_completed note")
 
@@ -112,8 +113,7 @@ async def peek_then_payload_after_branch(world: World) -> None:
 @race(15, peeking)
 async def payload_at_registration_then_peek(world: World) -> None:
     """The payload lands as the hook is registered, so the peek finds it, on replay too."""
-    run = await world.start(peeking)
-    await deliver_at(world, after="hook_created")
+    run = await start_and_deliver(world, peeking, after="hook_created")
     assert await replayed(world, run) == "seen"
     assert in_order(world, run, "hook_created", "hook_received", "step_created fast")
 
@@ -121,8 +121,7 @@ async def payload_at_registration_then_peek(world: World) -> None:
 @race(16, hook_or_step)
 async def hook_beats_step(world: World) -> None:
     """A hook races a step; the payload is first in the log, and wins."""
-    run = await world.start(hook_or_step)
-    await deliver_at(world, after="step_started")
+    run = await start_and_deliver(world, hook_or_step, after="step_started")
     assert await replayed(world, run) == "payload"
     assert in_order(world, run, "hook_received", "step_completed fast")
 
@@ -130,8 +129,7 @@ async def hook_beats_step(world: World) -> None:
 @race(17, hook_or_step)
 async def step_beats_hook(world: World) -> None:
     """A hook races a step; the step's result is first in the log, and wins."""
-    run = await world.start(hook_or_step)
-    await deliver_at(world, after="step_completed")
+    run = await start_and_deliver(world, hook_or_step, after="step_completed")
     assert await replayed(world, run) == "fast"
     assert in_order(world, run, "step_completed fast", "hook_received", "step_completed note")
 
@@ -139,9 +137,8 @@ async def step_beats_hook(world: World) -> None:
 @race(18, together)
 async def payload_sent_twice(world: World) -> None:
     """One payload is sent before a step's result and again after it; the spare does no harm."""
-    run = await world.start(together)
-    await deliver_at(world, after="step_started")
-    await deliver_at(world, after="step_completed")
+    run = await start_and_deliver(world, together, after="step_started")
+    await deliver_during(world, world.hold(after="step_completed"))
     await world.settle()
     assert story(world, run)[-3:] == ["hook_received", "step_completed fast", "hook_received"]
     assert await replayed(world, run) == ["fast", "payload"]
@@ -151,8 +148,7 @@ async def payload_sent_twice(world: World) -> None:
 @race(40, together)
 async def payload_seen_in_mid_run(world: World) -> None:
     """While the step is still running, a reader finds the payload in the log and no result."""
-    run = await world.start(together)
-    await deliver_at(world, after="step_started")
+    run = await start_and_deliver(world, together, after="step_started")
     await world.settle()
     assert [event.type for event in await run.events()][-2:] == ["step_started", "hook_received"]
     assert (await run.info()).status == "busy"

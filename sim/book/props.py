@@ -1,6 +1,7 @@
 """The steps and the ways of reading a log that the chapters share."""
 
 import asyncio
+from collections.abc import Awaitable
 from typing import Any
 
 from perdure import Run, step
@@ -55,3 +56,11 @@ async def replayed(world: World, run: Run[Any]) -> Any:
         await owner.restart()
     await run.signal("finish")
     return await run.result()
+
+
+async def raises(kind: type[Exception], call: Awaitable[object]) -> bool:
+    try:
+        await call
+    except kind:
+        return True
+    return False
