@@ -21,6 +21,8 @@ async def append(tx: Transaction, request: Append) -> Appended | Refused:
     if refusal := _fence(tx, row, request, current) or (extras and await _conflict(tx, row, extras)):
         return refusal
     outcome = Appended(behind=not current)
+    if row.ending and not current:
+        extras = None  # its events are all copies, so nothing comes of them
     if extras is not None:
         await _before_events(tx, row, extras, current)
     for mark in request.marks:
