@@ -2,7 +2,7 @@
 
 import asyncio
 
-from perdure import Permanent, Rate, step, workflow
+from perdure import Permanent, Rate, set_attributes, spawn, step, workflow
 from perdure.sim import World
 from perdure.sim.book import race
 
@@ -82,3 +82,22 @@ async def stale_write_across_a_retry(world: World) -> None:
     a.thaw()
     await world.until(run, "run_failed", count=2)
     assert [(copy.type, copy.node) for copy in world.duplicates] == [("wait_completed", "a")]
+
+
+@workflow
+async def labels_and_spawns() -> None:
+    set_attributes({"stage": "late"})
+    await spawn(napper)
+
+
+@race(None, labels_and_spawns, napper, fence=False, nodes=1)
+async def stale_write_after_a_forced_cancel(world: World) -> None:
+    """Copies that land behind a run's ending set no attribute and start no child."""
+    hold = world.hold(before="attr_set")
+    run = await world.start(labels_and_spawns)
+    await hold
+    await run.cancel(force=True)
+    hold.release()
+    await world.until(run, "attr_set")
+    assert (await run.info()).attributes == {}
+    assert [info.id async for info in world.runs()] == [run.id]
