@@ -146,13 +146,10 @@ class Fold:
                 return event.entity <= setback.entities and not (expired or name.endswith(_UNDONE_BY_RETRY))
             return name in ("hook_received", "run_started")
 
-        known = self.ended | self.open.keys()
         self._history = [entry for entry in self._history if stands(*entry)]
         self._reset()
         for _, event in self._history:
             self._take(type_name(event), event, False)
-        if not self.machine:  # what is set aside is over, and its number is never used again
-            self.ended |= {entity for entity in known if entity > setback.entities} - self.open.keys()
         self.deadline = retried.deadline
         for entity in timeouts & self.open.keys():  # each has its whole time again
             made = self.open[entity]

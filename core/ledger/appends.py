@@ -59,7 +59,7 @@ def owns(row: RunRow, request: Append) -> bool:
 
 def _fence(tx: Transaction, row: RunRow, request: Append, current: bool) -> Refused | None:
     restarts = request.extras is not None and request.extras.restart is not None
-    if not current and (tx.fence or restarts or row.lap != request.lap):
+    if not current and (tx.fence or restarts or row.lap != request.lap or request.epoch < row.reopened):
         return Refused("stale" if owns(row, request) else "lost")
     if tx.fence and (row.ending or _touches_ended(row, request.marks)):
         return Refused("finished")

@@ -80,6 +80,7 @@ async def revive(tx: Transaction, request: Revive) -> Error | None:
         tx.log(row, 1, revival.events)
         row.status, row.ending, row.ended, row.summary = Status.BUSY, 0, revival.ended, NULL
         row.owner, row.epoch, row.turn = None, row.epoch + 1, row.turn + 1
+        row.reopened = 0 if tx.fence else row.epoch
         row.updated_at, row.finished_at = tx.now, None
         tx.make_due(row)
     return None

@@ -43,6 +43,8 @@ class RunRow(Struct, omit_defaults=True, gc=False):
 
     owner: str | None = None
     epoch: int = 0
+    reopened: int = 0
+    """Only without the fence: the epoch of its last retry. A write from before that would be no copy."""
     wake_at: float | None = None
     orphaned: bool = False
     """Its last owner died, and no other has written since."""

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from perdure import Permanent, Rate, set_attributes, spawn, step, workflow
+from perdure import Rate, set_attributes, spawn, step, workflow
 from perdure.sim import World
 from perdure.sim.book import race
 
@@ -55,33 +55,26 @@ async def rated_start_loses_its_reply(world: World) -> None:
     assert 60 <= world.elapsed < 61
 
 
-@step
-async def refuses() -> None:
-    raise Permanent("no")
+@workflow(timeout=20)
+async def sleeps_past_its_timeout() -> str:
+    await asyncio.sleep(30)
+    return "woke"
 
 
-@workflow
-async def cleans_up_slowly() -> None:
-    try:
-        await refuses()
-    finally:
-        await asyncio.sleep(10)
-
-
-@race(None, cleans_up_slowly, fence=False)
+@race(None, sleeps_past_its_timeout, fence=False)
 async def stale_write_across_a_retry(world: World) -> None:
-    """A thawed node ends a wait that a retry has set aside, and that is a copy."""
+    """A thawed node's ending, made before the run was retried, is refused and does not undo the retry."""
     a, _ = world.nodes
-    run = await a.start(cleans_up_slowly)
-    await world.until(run, "wait_created")
-    await world.settle()
+    hold = a.hold(before="run_failed")
+    run = await a.start(sleeps_past_its_timeout)
+    await hold
     a.freeze()
     await world.until(run, "run_failed")
     await run.retry()
-    await world.until(run, "wait_created", count=2)
+    hold.release()
     a.thaw()
-    await world.until(run, "run_failed", count=2)
-    assert [(copy.type, copy.node) for copy in world.duplicates] == [("wait_completed", "a")]
+    assert await run.result() == "woke"
+    assert ("a", "lost") in world.refusals
 
 
 @workflow
