@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from perdure import NotFound, Status, Unavailable
+from perdure import NotFound, Status, Unavailable, WrongState
 from tests.chaos import app
 
 KINDS = [
@@ -56,6 +56,9 @@ class Client:
                 answer = await call(*args, **kwargs)
             except Unavailable:
                 self.calls["repeated after Unavailable"] += 1
+            except WrongState:  # the run has ended too soon, and the verdict will say how
+                self.calls["refused"] += 1
+                return None
             except NotFound:
                 if what != "delivery":  # there it means that the run has not reached its hook
                     raise

@@ -28,6 +28,8 @@ class Faults:
     def __init__(self, crew, url, cluster, random):
         self._crew, self._url, self._cluster, self._random = crew, url, cluster, random
         self._workers = [None] * WORKERS
+        self._listening = set()
+        """Workers that have their signal handlers. SIGUSR1 would kill one that is starting or leaving."""
         self._busy = [asyncio.Lock() for _ in range(WORKERS + 1)]
         """One for each worker, then one for the store."""
         outages = ("full disk", "locked file") if cluster is None else ("database restart", "database crash")
@@ -88,9 +90,8 @@ class Faults:
             async with write_lock(self._url):
                 await asyncio.sleep(seconds)
         elif kind == "full disk":
-            workers = [worker for worker in self._workers if "ready" in worker.lines[:1]]
             for number in (signal.SIGUSR1, signal.SIGUSR2):
-                for worker in workers:
+                for worker in self._listening:
                     worker.send(number)
                 await asyncio.sleep(seconds if number == signal.SIGUSR1 else 0)
         else:
@@ -99,9 +100,11 @@ class Faults:
             await asyncio.to_thread(self._cluster.start)
 
     async def _terminate(self, worker):
+        self._listening.remove(worker)
         worker.send(signal.SIGTERM)
         await worker.succeeds()
 
     async def _replace(self, slot):
         self._workers[slot] = self._crew.spawn(app.work, self._url)
         await self._workers[slot].says("ready")
+        self._listening.add(self._workers[slot])

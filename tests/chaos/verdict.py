@@ -74,7 +74,7 @@ class Verdict:
             if id not in self._rows:
                 yield f"lost: {id} was acknowledged, and is not in the store"
             elif (found := (self._rows[id].status, self._result(id))) != ending:
-                yield f"wrong: {id} should be {ending}, and is {found}"
+                yield f"wrong: {id} should be {ending}, and is {found}, after {self._logs[id][-1]}"
         for id, row in self._rows.items():
             if not row.status.finished:
                 yield f"stuck: {id} is {row.status}, after {self._logs[id][-1]}"

@@ -41,6 +41,7 @@ async def call_through_an_outage(url):
         jobs = [await runtime.start(job, str(number)) for number in range(20)]
         heard = await runtime.start(listener)
         waiter = asyncio.gather(*(run.result() for run in jobs))
+        say("started")
         await gate("go")
         calls = [
             lambda: runtime.start(job.options(id="late"), "late"),
@@ -63,6 +64,7 @@ async def call_through_an_outage(url):
 
 async def test_an_outage_refuses_callers_fails_no_run_and_heals_unaided(crew, breakable):
     worker = crew.spawn(call_through_an_outage, breakable.url)
+    await worker.says("started")
     await eventually(lambda: crew.said("ran").total() == 20)
     await breakable.fail(worker)
     crew.open("go")
