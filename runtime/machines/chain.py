@@ -57,9 +57,16 @@ class Chain:
     # Transitions
 
     def begin(
-        self, trigger: str, to: str | None, tasks: str = "", payload: Raw = NULL, stage: Stage = Stage.TASKS
+        self,
+        trigger: str,
+        to: str | None,
+        tasks: str = "",
+        payload: Raw = NULL,
+        stage: Stage = Stage.TASKS,
+        *,
+        caught: bool = False,
     ) -> None:
-        self.place.busy, self.place.flight = True, Flight(to, stage, Work(tasks, payload))
+        self.place.busy, self.place.flight = True, Flight(to, stage, Work(tasks, payload), caught)
         self.say(ev.TransitionStarted(trigger, to))
 
     def _fly(self, flight: Flight) -> bool:
@@ -119,7 +126,7 @@ class Chain:
         if place.caught is not None:
             self._spin()
             to, place.caught = place.caught, None
-            self.begin("catch", to)
+            self.begin("catch", to, caught=True)
         elif place.recheck and self._take_auto(state):
             pass
         elif place.busy:
@@ -294,7 +301,7 @@ class Chain:
             self.document.update(delta, "patch", self.machine._check_document)
 
     def task_failed(self, work: Work, entity: int, failure: Failure, attempt: int | None = None) -> None:
-        place, task, catch = self.place, self.task(work, entity), self._catch(failure)
+        place, task, catch = self.place, self.task(work, entity), self._catch(failure, work)
         if self.ending is not None or catch is None or (catch.to is not None and place.stopping is not None):
             work.unissued.insert(0, entity)
             if self.ending is None:
@@ -306,9 +313,8 @@ class Chain:
         self._cancel(work)
         if place.flight is not None and work is place.flight.work:
             # A state whose exit has failed is not left a second time.
-            self.begin(
-                "catch", catch.to, stage=Stage.ENTER if place.flight.stage is Stage.EXIT else Stage.TASKS
-            )
+            stage = Stage.ENTER if place.flight.stage is Stage.EXIT else Stage.TASKS
+            self.begin("catch", catch.to, stage=stage, caught=True)
         else:
             work.open, work.unissued, work.tasks, place.caught = {}, [], "", catch.to
 
@@ -319,11 +325,13 @@ class Chain:
         else:
             self.place.subflow, self.place.recheck, self.place.caught = None, True, catch.to
 
-    def _catch(self, failure: Failure) -> Catch | None:
-        error = rebuild(failure)
+    def _catch(self, failure: Failure, work: Work | None = None) -> Catch | None:
+        error, flight, general = rebuild(failure), self.place.flight, self.machine._catch
+        if flight is not None and flight.caught and flight.stage is Stage.ENTRY and work is flight.work:
+            # Else an error state whose own entry fails would be entered for ever.
+            general = tuple(each for each in general if each.to != flight.to)
         return next(
-            (each for each in self.state.catch + self.machine._catch if isinstance(error, each.error_types)),
-            None,
+            (each for each in self.state.catch + general if isinstance(error, each.error_types)), None
         )
 
     def _cancel(self, work: Work) -> None:

@@ -36,6 +36,8 @@ class Flight(msgspec.Struct, omit_defaults=True):
     to: str | None
     stage: Stage
     work: Work
+    caught: bool = False
+    """A `Catch` began it."""
 
 
 class Queued(msgspec.Struct):

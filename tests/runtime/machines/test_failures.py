@@ -14,6 +14,7 @@ from perdure import (
     Invalid,
     Machine,
     On,
+    Plugin,
     Retry,
     RunError,
     Runtime,
@@ -91,7 +92,7 @@ async def test_an_error_in_an_update_s_task_is_caught_too(site):
 @pytest.mark.parametrize(
     "state",
     [
-        State("a", on_entry=[Update(PARENT, {})]),
+        State("a", on_entry=[Update(PARENT, {})], catch=Catch(to="a")),
         State("a", subflow=Subflow(Machine("child", [DONE]), input=lambda data: data["missing"])),
     ],
     ids=["task", "subflow"],
@@ -216,3 +217,20 @@ async def test_a_definition_that_lost_the_run_s_state_fails_it_until_the_old_one
     async with Runtime([old], store=store) as rt:
         await rt.get(id).retry()
         assert await rt.get(id).result() == {"x": 1}
+
+
+@pytest.mark.parametrize("final", [True, False])
+async def test_the_machine_s_catch_does_not_enter_its_state_again_when_that_entry_fails(local, final):
+    work, alarm = Faulty(name="work"), Faulty(name="alarm")
+    states = [State("a", on_entry=[work.task]), State("broken", on_entry=[alarm.task], final=final)]
+
+    async def mend_in_a_loop(context, proceed):
+        alarm.broken = alarm.starts < 3
+        return await proceed()
+
+    plugins = [Plugin("bound", around_step=mend_in_a_loop)]
+    run = await local.start(Machine("m", states, catch=Catch(to="broken")), plugins=plugins)
+    assert (await where(run), work.starts, alarm.starts) == (("failed", "broken"), 1, 1)
+    await run.retry()
+    await local.settle()
+    assert (await where(run), work.starts, alarm.starts) == (("failed", "broken"), 1, 2)
