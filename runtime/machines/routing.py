@@ -2,6 +2,7 @@
 
 from perdure.actors.behaviour import Answer, Letter
 from perdure.actors.node import Node
+from perdure.core.codec import digest
 from perdure.core.errors import NotFound, WrongState
 from perdure.core.ledger.queries import Listing
 from perdure.core.ledger.requests import Kind
@@ -9,13 +10,16 @@ from perdure.core.ledger.requests import Kind
 
 async def send(node: Node, run: str, letter: Letter, id: str | None) -> None:
     """Returns once the transition is accepted or, if the letter waits, once all that it set off rests."""
-    path, gone, refusal = [run], set[str](), ""
+    path, ids, gone, refusal = [run], [id], set[str](), ""
     while True:
         try:
-            answer = await node.send(path[-1], Kind.SEND, letter, id)
+            answer = await node.send(path[-1], Kind.SEND, letter, ids[-1])
         except (WrongState, NotFound) as error:
-            if len(path) > 1 and path[-1] not in gone and await _has_ended(node, path[-1]):
-                gone.add(path.pop())  # it has ended since its parent named it
+            ended = len(path) > 1 and path[-1] not in gone and await _has_ended(node, path[-1], id)
+            if ended:  # since its parent named it
+                gone.add(child := path.pop())
+                # Under the same id the parent would repeat its answer, and name this child again.
+                ids[-2:] = [ids[-2] and digest(ids[-2], child)]
                 await _probe(node, path[-1], after_its_mail=True)
                 continue
             if isinstance(error, NotFound) and refusal:  # the name is known further up
@@ -24,6 +28,7 @@ async def send(node: Node, run: str, letter: Letter, id: str | None) -> None:
         if not answer.forward or answer.child is None:
             break
         path.append(answer.child)
+        ids.append(ids[-1])
         refusal = answer.reason or refusal
     if letter.wait and (answer.child is not None or len(path) > 1):
         await _await_rest(node, path)
@@ -56,6 +61,8 @@ async def _probe(node: Node, run: str, *, after_its_mail: bool) -> Answer | None
         return None
 
 
-async def _has_ended(node: Node, run: str) -> bool:
+async def _has_ended(node: Node, run: str, id: str | None) -> bool:
     rows, _ = await node.storage.read(Listing([("id", "=", run)], 1))
+    if not rows and id is not None:  # it may have taken the message, which must then go no further
+        raise NotFound(f"the message {id!r} was passed to subflow {run!r}, which has been deleted since")
     return not rows or rows[0].status.finished

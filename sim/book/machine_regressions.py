@@ -34,3 +34,19 @@ async def subflow_ends_under_a_send(world: World) -> None:
     await b.call(lambda rt: rt.get(child.id).send("sign"))
     on_its_way.release()
     assert (await sending).state == "filed"
+
+
+@race(None, dossier, fence=True)
+async def subflow_ends_under_a_send_with_an_id(world: World) -> None:
+    """The same with an id, whose first answer named the subflow; a repeat of it has no second effect."""
+    a, b = world.nodes
+    child = await b.start(signature)
+    parent = await a.start(dossier)
+    await world.settle()
+    on_its_way = a.hold(before="send", run=child)
+    sending = asyncio.ensure_future(a.call(lambda rt: rt.get(parent.id).send("file", id="once")))
+    await on_its_way
+    await b.call(lambda rt: rt.get(child.id).send("sign"))
+    on_its_way.release()
+    assert (await sending).state == "filed"
+    assert (await b.call(lambda rt: rt.get(parent.id).send("file", id="once"))).state == "filed"

@@ -249,3 +249,16 @@ async def test_a_send_sees_the_end_of_a_subflow_that_another_node_ran(durable_ur
 
 async def _is_over_its_subflow(run):
     return await where(run) == ("waiting", "a")
+
+
+async def test_a_repeated_id_does_not_reach_the_parent_once_the_child_that_took_it_is_gone(site):
+    child = Machine("child", [State("a", On("next", to="done")), DONE])
+    states = [State("a", Auto(to="b"), subflow=Subflow(child)), State("b", On("next", to="done")), DONE]
+    run = await site.start(Machine("m", states))
+    await run.send("next", id="once")
+    await run.send("next", id="once")
+    [taker] = await site.children(run)
+    await taker.delete()
+    with pytest.raises(NotFound, match="deleted since"):
+        await run.send("next", id="once")
+    assert await where(run) == ("waiting", "b")
