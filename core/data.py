@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from perdure.core.errors import Invalid
-from perdure.core.values import PLAIN, canonical, check_size, encode_for_receiver
+from perdure.core.values import PLAIN, Shape, canonical, check_size, encode_for_receiver
 
 Bump: TypeAlias = Literal["none", "patch", "minor", "major"]
 Version: TypeAlias = tuple[int, int, int]
@@ -51,6 +51,10 @@ def _merge_in_place(target: Json, patch: Json) -> Json:
     return target
 
 
+def _removes(patch: Any) -> bool:
+    return patch is None or (isinstance(patch, dict) and any(map(_removes, patch.values())))
+
+
 def bumped(latest: Version | None, bump: Bump) -> Version:
     if latest is None:
         return 1, 0, 0
@@ -77,9 +81,10 @@ def parse_version(text: object, *, parts: int = 1) -> tuple[int, ...]:
     return tuple(map(int, text.split(".")))
 
 
-def encode_object(value: object, where: str) -> Raw:
-    """A document or a delta: plain JSON in a dict, or a typed object."""
-    data = PLAIN.encode(value, where) if isinstance(value, dict) else encode_for_receiver(value, where)
+def encode_object(value: object, where: str, shape: Shape | None = None) -> Raw:
+    """A document or a delta: what fits `shape`, or with none, plain JSON in a dict or a typed object."""
+    shape = shape or (PLAIN if isinstance(value, dict) else None)
+    data = encode_for_receiver(value, where) if shape is None else shape.encode(value, where)
     if memoryview(data)[0] != ord("{"):
         raise Invalid(f"{where} must be a JSON object (a dict), not {type(value).__name__}")
     return data
@@ -148,8 +153,15 @@ class Document:
             return None
         data = msgspec.json.encode(merged)
         check_size(len(data), "the run's data")
-        if check is not None:
-            check(data)
+        try:
+            if check is not None:
+                check(data)
+        except Invalid as error:
+            if not _removes(OBJECT.decode(delta)):
+                raise
+            raise Invalid(
+                f"{error}; None in a delta removes its key, so a field that may be None needs a default"
+            ) from None
         return merged, data
 
     def update(

@@ -97,11 +97,8 @@ class Machine(Startable):
             for auto in state.autos:
                 yield name, auto.to, "auto"
             for after in state.afters:
-                yield (
-                    name,
-                    after.to,
-                    "after a time" if callable(after.duration) else f"after {after.duration:g} s",
-                )
+                wait = "a time" if callable(after.duration) else _spelled(after.duration)
+                yield name, after.to, f"after {wait}"
             for catch in state.catch + (() if state.final else self._catch):
                 if catch.to is not None:
                     yield name, catch.to, "catch " + ", ".join(kind.__name__ for kind in catch.error_types)
@@ -139,7 +136,13 @@ class Machine(Startable):
             raise Invalid(f"{self._title} takes one argument, its first data")
         if not given or given[0] is None:
             return NO_ARGUMENTS
-        document = encode_object(given[0], f"the data of {self._title}")
+        where = f"the data of {self._title}"
+        try:
+            document = encode_object(given[0], where)
+        except Invalid:  # a dict may hold dates and the like where the schema gives them back
+            if self._schema is None:
+                raise
+            document = encode_object(given[0], where, self._schema)
         self._check_document(bytes(document))
         return Raw(msgspec.json.encode({"data": document}))
 
@@ -161,6 +164,13 @@ class Machine(Startable):
         tasks = [task for each in self._tasks.values() for group in each for task in group]
         spawned = [task.definition for task in tasks if isinstance(task, Spawn)]
         return spawned + [state.subflow.definition for state in self._states.values() if state.subflow]
+
+
+def _spelled(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds and seconds % size == 0:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{seconds:.12g} s"
 
 
 def _escaped(text: str) -> str:

@@ -1,5 +1,6 @@
 """Which transition a `send` names, whether the state and its guard allow it, and what its payload stores."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -50,8 +51,9 @@ def delta_of(transition: On, payload: Raw) -> tuple[Raw, Raw | None]:
         if payload != NULL:
             raise Invalid(f"transition {transition.name!r} takes no payload; declare one with On(payload=…)")
         return NULL, None
-    checked = transition.payload.encode(transition.payload.decode(payload, where), where)
-    value = _only_set(msgspec.json.decode(checked), msgspec.json.decode(payload))
+    typed = transition.payload.decode(payload, where)
+    checked = transition.payload.encode(typed, where)
+    value = _only_set(msgspec.json.decode(checked), msgspec.json.decode(payload), typed)
     if transition.into is not None:
         value = {transition.into: value}
     elif value is None:
@@ -63,7 +65,21 @@ def delta_of(transition: On, payload: Raw) -> tuple[Raw, Raw | None]:
     return checked, Raw(msgspec.json.encode(value))
 
 
-def _only_set(declared: Any, sent: Any) -> Any:
-    if not isinstance(declared, dict) or not isinstance(sent, dict):
+def _only_set(declared: Any, sent: Any, typed: Any) -> Any:
+    """`declared` is `typed` as JSON, with its defaults, and its keys may be spelled otherwise than `sent`."""
+    if not isinstance(declared, dict):
         return declared
-    return {key: _only_set(value, sent[key]) for key, value in declared.items() if key in sent}
+    if not isinstance(sent, dict):  # under a key that was spelled otherwise, only a model knows what was set
+        sent = {} if hasattr(typed, "model_fields_set") and not hasattr(typed, "root") else declared
+    known: dict[str, Any] = {}
+    if isinstance(typed, Mapping):
+        known = dict(zip(declared, typed.values(), strict=False))
+    elif hasattr(typed, "model_fields_set"):
+        fields = type(typed).model_fields
+        given = typed.model_fields_set & fields.keys()
+        known = {fields[name].serialization_alias or name: getattr(typed, name) for name in given}
+    return {
+        key: _only_set(value, sent.get(key), known[key] if key in known else getattr(typed, key, None))
+        for key, value in declared.items()
+        if key in sent or key in known
+    }

@@ -197,16 +197,27 @@ def groups(tasks: Tasks, field: str) -> Groups:
     grouped = tuple(each if isinstance(each, tuple) else (each,) for each in tasks)
     for task in (task for group in grouped for task in group):
         if not isinstance(task, Step | Spawn | Send | Update):
-            raise Invalid(f"{field} must be steps, Spawn, Send or Update, not {task!r}; is @step missing?")
+            raise Invalid(f"{field} must be steps, Spawn, Send or Update, not {task!r}; {_remedy(task)}")
         if isinstance(task, Step):
-            parameters = task._signature.python.parameters
             try:
-                task._signature.python.bind(*[None] * min(len(parameters), 2))
+                task._signature.python.bind(*[None] * arity(task))
             except TypeError:
                 raise Invalid(
                     f"step {task.name!r} in {field} may take only the data, and then the payload"
                 ) from None
     return grouped
+
+
+def arity(step: Step[..., Any]) -> int:
+    """How many of the data and the payload a task is given."""
+    parameters = step._signature.python.parameters.values()
+    return min(2, sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters))
+
+
+def _remedy(task: object) -> str:
+    if isinstance(task, Startable):
+        return "start it with Spawn(…), or Subflow(…) to wait for it"
+    return "tasks that run in parallel go in a tuple" if isinstance(task, list) else "is @step missing?"
 
 
 def catches(catch: Catch | Sequence[Catch], place: str) -> tuple[Catch, ...]:
@@ -254,4 +265,11 @@ def _function(function: Callable[[Any], object] | None, field: str) -> Callable[
         not callable(function) or inspect.iscoroutinefunction(function) or isinstance(function, Step)
     ):
         raise Invalid(f"{field} must be a plain function, not {function!r}")
+    try:
+        if function is not None:
+            inspect.signature(function, follow_wrapped=False).bind(None)
+    except ValueError:  # some built-in functions have no signature
+        pass
+    except TypeError as error:
+        raise Invalid(f"{field} must be a function of one argument: {error}") from None
     return function

@@ -13,7 +13,7 @@ from perdure.core.data import Document, encode_object
 from perdure.core.errors import Invalid
 from perdure.core.signature import NO_ARGUMENTS
 from perdure.core.values import NULL, encode_for_receiver, encode_set_fields
-from perdure.machines.parts import PARENT, Send, Spawn, Subflow, Task, Update
+from perdure.machines.parts import PARENT, Send, Spawn, Subflow, Task, Update, arity
 from perdure.steps import Step, StepInvocation
 
 
@@ -33,7 +33,7 @@ class TaskInvocation(StepInvocation):
 
     def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
         parameters = self.step._signature.parameters.values()
-        given = zip(parameters, (self.args, self.payload), strict=False)
+        given = zip(parameters, (self.args, self.payload)[: arity(self.step)], strict=False)
         # A request without a payload gives None, whatever the annotation.
         args = [
             None if value is NULL or value == NULL else shape.decode(value, where)
@@ -44,7 +44,11 @@ class TaskInvocation(StepInvocation):
         return args, {}
 
     def store(self, result: Any) -> Raw:
-        return NULL if result is None else encode_object(result, self.step._signature.result_title)
+        signature = self.step._signature
+        if result is None:
+            return NULL
+        shape = signature.result if signature.hints.get("return", Any) is not Any else None
+        return encode_object(result, signature.result_title, shape)
 
 
 def of_data(value: object, document: Document) -> Any:

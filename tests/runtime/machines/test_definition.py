@@ -72,6 +72,10 @@ WRONG = {
     "a catch of a name": (lambda: Catch("ValueError", ignore=True), "exception types"),
     "a subflow by name": (lambda: Subflow("child"), "Subflow takes a machine or a workflow"),
     "a machine for a subflow": (lambda: State("a", subflow=CHILD), "subflow of state 'a'"),
+    "a guard with no parameter": (lambda: Auto(to="a", when=lambda: True), "when of Auto.* one argument"),
+    "a guard with two": (lambda: On("x", when=lambda data, payload: True), "when of On.* one argument"),
+    "a machine for a task": (lambda: On("x", tasks=[CHILD]), "tasks of On.* Spawn.* or Subflow"),
+    "a list for a group": (lambda: On("x", tasks=[[Spawn(CHILD)]]), "tasks of On.* in a tuple"),
     "an empty key": (lambda: Spawn(CHILD, key=""), "Spawn's key"),
     "an id for a target": (lambda: Send("run-1", "x"), "Send's target"),
     "a list for a delta": (lambda: Update(PARENT, [1]), "Update's delta must be a JSON object"),
@@ -104,7 +108,16 @@ def test_mermaid_draws_every_edge_and_keeps_names_as_text():
         "[*] --> s0",
         "s0 --> s1: x#59;#10;y",
         "s1 --> s2: auto",
-        "s1 --> s2: after 60 s",
+        "s1 --> s2: after 1 min",
         "s1 --> s1: catch KeyError",
         "s2 --> [*]",
     ]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "label"),
+    [(0, "0 s"), (0.5, "0.5 s"), (90, "90 s"), (5400, "90 min"), (129600, "36 h"), (86400, "1 d"),
+     (1234567, "1234567 s"), (3153600000, "36500 d")],
+)  # fmt: skip
+def test_a_timer_is_drawn_in_the_largest_unit_that_is_exact(seconds, label):
+    assert f"s0 --> s1: after {label}\n" in machine(State("a", After(seconds, to="done")), DONE).mermaid()
