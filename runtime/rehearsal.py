@@ -1,17 +1,20 @@
 """Replays a store's unfinished runs against a runtime's code, running no step and writing nothing."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import NamedTuple
 
 from perdure.actors.behaviour import Divergence
 from perdure.actors.node import Node
-from perdure.actors.replica import dry_run, events_of
+from perdure.actors.replica import document_of, dry_run, events_of
+from perdure.core.codec import Codec
 from perdure.core.errors import Invalid
 from perdure.core.events import RunCreated, RunFailed
 from perdure.core.ledger import queries
 from perdure.core.ledger.tables import Condition
 from perdure.core.status import Status
 from perdure.encrypted import check_keys
+from perdure.machines.definition import Machine
 from perdure.runtime import Runtime
 from perdure.workflows.definition import Workflow
 
@@ -58,13 +61,8 @@ async def _fault(node: Node, stored: queries.Stored) -> str | None:
     definition = node.definitions.get((row.workflow, row.version))
     if definition is None or definition._machine != row.machine:
         return "has no definition"
-    if isinstance(definition, Workflow):
-        created = events_of(stored.log[:1], node.codec)[0]
-        assert isinstance(created, RunCreated)
-        try:
-            definition._signature.decode(created.args)
-        except Invalid as error:
-            return f"would fail: {error}"
+    if misfit := _misfit(definition, stored, node.codec):
+        return f"would fail: {misfit}"
     try:
         commands = await dry_run(definition, stored, node.codec)
     except Divergence as divergence:
@@ -72,4 +70,22 @@ async def _fault(node: Node, stored: queries.Stored) -> str | None:
     # The old code had seen the whole log and was content, so a failure now is the new code's.
     if row.settled >= row.head and commands and isinstance(commands[-1], RunFailed):
         return f"would fail: {commands[-1].error}"
+    return None
+
+
+def _misfit(definition: object, stored: queries.Stored, codec: Codec) -> Invalid | None:
+    """Why today's types refuse a workflow's arguments or a machine's document."""
+    check: Callable[[], object]
+    if isinstance(definition, Workflow):
+        created = events_of(stored.log[:1], codec)[0]
+        assert isinstance(created, RunCreated)
+        check = functools.partial(definition._signature.decode, created.args)
+    elif isinstance(definition, Machine) and stored.data:
+        check = functools.partial(definition._check_document, document_of(stored.data, codec).json)
+    else:
+        return None
+    try:
+        check()
+    except Invalid as error:
+        return error
     return None

@@ -65,7 +65,9 @@ def store(write_app, durable_url):
         async with load_runtime("checked_app:definitions", durable_url) as rt:
             order, later = await rt.definition("order"), await rt.definition("later")
             await reaches(await rt.start(order.options(id=ODD_ID), "book"), "waiting")
-            await reaches(await rt.start((await rt.definition("poll")).options(id="poll-1")), "waiting")
+            await reaches(
+                await rt.start((await rt.definition("poll")).options(id="poll-1"), {"n": 1}), "waiting"
+            )
             await rt.start(later.options(id="later-1", delay=3600), 1)
             await (await rt.start(later, 2)).result()
 
@@ -106,8 +108,9 @@ def test_a_harmless_change_passes(store, write_app, capsys, source):
         ("[order, later, poll]", "[order, poll]", "later-1 (later, version 1) has no definition"),
         ("later(n: int)", "later(n: str)", "later-1 (later, version 1) would fail: argument 'n'"),
         ('State("draft"', 'State("open"', "poll-1 (poll, version 1) would diverge: "),
+        ("=True)])", "=True)], schema=dict[str, str])", "poll-1 (poll, version 1) would fail: the data of"),
     ],
-    ids=["another step", "an error", "no definition", "other arguments", "a lost state"],
+    ids=["another step", "an error", "no definition", "other arguments", "a lost state", "another schema"],
 )
 def test_each_run_that_could_not_go_on_is_named(store, write_app, capsys, old, new, says):
     write_app(changed(old, new).replace('await reserve("clean-up")', "pass"))
