@@ -1,8 +1,12 @@
 """The `perdure` command."""
 
+import errno
+import io
 import os
+import re
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
@@ -53,17 +57,30 @@ for _title, _commands in _COMMANDS.items():
         app.command(f"perdure.console.{_path}", name=_name, help=_help, group=_group, sort_key=_order)
 
 
+# A message may quote a misplaced argument, which may be a store's URL.
+_PASSWORD = re.compile(r"(postgres[\w+]*:/+[^\s:@/]*:)\S*(?=@)|(password=)[^\s'\"]\S*", re.IGNORECASE)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """A user's mistake gets one line, and the status 2 if it is in the command's form, or else 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
-        terminal.complain(" ".join(str(error).split()))
-        sys.exit(2)
+        _fail(" ".join(str(error).split()), 2)
     except Error as error:
-        terminal.complain(str(error))
-        sys.exit(1)
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would fail again as it flushes at exit.
+        _fail(str(error), 1)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC):
+            raise
+        # Python would fail again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        if error.errno == errno.EPIPE:  # the reader, such as `head`, has had enough
+            sys.exit(141)
+        _fail(f"cannot write {error.filename or 'the output'}: {error.strerror}", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    terminal.complain(_PASSWORD.sub(r"\1\2…", message))
+    sys.exit(status)

@@ -1,20 +1,21 @@
 """What the commands have in common: the way to the store, `--json`, and values."""
 
 import contextlib
+import io
 import os
+import signal
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 import attrs
-from cyclopts import Parameter
+from cyclopts import CycloptsError, Parameter
 
 from perdure import Invalid, NotFound, Runtime
-from perdure.console.loading import load_runtime
+from perdure.console.borrowing import client, prepare_to_write
 from perdure.console.notation import parse_json
 from perdure.core.checks import MAX_VALUE_BYTES
-from perdure.storage import store_for
 
 RunId = Annotated[str, Parameter(help="The run's id.")]
 Value = Annotated[
@@ -40,32 +41,25 @@ class Common:
     json: Annotated[bool, Parameter(help="Print JSON, for programs.")] = False
 
     @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[Runtime]:
+    async def connect(self, *, write: bool = False) -> AsyncIterator[Runtime]:
         async with contextlib.AsyncExitStack() as stack:
             try:
                 runtime = await stack.enter_async_context(client(self.store, self.app, create=False))
             except NotFound as error:
                 raise NotFound(f"{error}; name yours with --store or $PERDURE_STORE") from None
+            if write:
+                await prepare_to_write(runtime)
             yield runtime
 
 
 DEFAULTS = Common()
 
 
-def client(store: str | None, app: str | None, *, create: bool) -> Runtime:
-    """A runtime that runs nothing."""
-    if not app:
-        return Runtime(store=store_for(store, create=create))
-    runtime = load_runtime(app, store, create=create)
-    runtime._worker = False
-    return runtime
-
-
 def read_value(text: str, where: str) -> Any:
     if text == "-":
-        return _read(sys.stdin.buffer, "standard input")
+        return _read(sys.stdin.buffer if sys.stdin else io.BytesIO(), "standard input")
     if text.startswith("--"):  # a value may begin with a hyphen, so a misspelt option arrives here
-        raise Invalid(f"there is no option {text}; --help lists them")
+        raise CycloptsError(msg=f"there is no option {text}; --help lists them")
     if text.startswith("@"):
         try:
             with Path(os.path.expanduser(text[1:])).open("rb") as file:
@@ -81,7 +75,12 @@ def read_value(text: str, where: str) -> Any:
 
 
 def _read(file: BinaryIO, where: str) -> Any:
-    data = file.read(MAX_VALUE_BYTES + 1)
+    # asyncio's handler of Ctrl-C cancels a task, which a read that blocks would never notice.
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        data = file.read(MAX_VALUE_BYTES + 1)
+    finally:
+        signal.signal(signal.SIGINT, handler)
     if len(data) > MAX_VALUE_BYTES:
         raise Invalid(f"{where} has more than {MAX_VALUE_BYTES:,} bytes, the limit of one value")
     return parse_json(data, where)

@@ -48,7 +48,7 @@ async def start(
     named = read_value(kwargs, "--kwargs")
     if not isinstance(named, dict):
         raise Invalid("""--kwargs must be a JSON object, such as '{"rush": true}'""")
-    async with common.connect() as runtime:
+    async with common.connect(write=True) as runtime:
         definition = (await runtime.definition(workflow)).options(
             id=id,
             key=key,
@@ -75,7 +75,7 @@ async def signal(
         name: What the workflow passes to `receive`.
     """
     value = read_value(payload, "the payload")
-    async with common.connect() as runtime:
+    async with common.connect(write=True) as runtime:
         await runtime.get(run).signal(name, value, id=id)
     _accepted(common, run, f"sent {name} to {run}")
 
@@ -90,7 +90,7 @@ async def deliver(
 ) -> None:
     """Deliver a payload to the hook that holds a token."""
     value = read_value(payload, "the payload")
-    async with common.connect() as runtime:
+    async with common.connect(write=True) as runtime:
         run = await runtime.deliver(token, value, id=id)
     _accepted(common, run.id, f"delivered to {run.id}")
 
@@ -114,7 +114,7 @@ async def send(
         queue: If the machine is busy, wait in line instead of failing.
     """
     value, seconds = read_value(payload, "the payload"), checks.seconds(timeout, "--timeout", zero=False)
-    async with common.connect() as runtime:
+    async with common.connect(write=True) as runtime:
         handle = runtime.get(run)
         info = await patience.answer(
             handle, handle.send(transition, value, wait=wait, queue=queue, id=id), seconds
@@ -139,7 +139,7 @@ async def update(
         bump: The part of the version number to raise.
     """
     value, seconds = read_value(delta, "the delta"), checks.seconds(timeout, "--timeout", zero=False)
-    async with common.connect() as runtime:
+    async with common.connect(write=True) as runtime:
         handle = runtime.get(run)
         await patience.answer(handle, handle.update(value, bump=bump, wait=wait, id=id), seconds)
     _accepted(common, run, f"updated {run}")
@@ -154,7 +154,7 @@ async def cancel(
         reason: Kept in the log.
         force: End it at once, with no clean-up and no need for a worker.
     """
-    async with common.connect() as runtime:
+    async with common.connect(write=True) as runtime:
         await runtime.get(run).cancel(reason, force=force)
         info = await runtime.get(run).info()
     _accepted(common, run, f"{run} is {info.status}" if info.status.finished else f"asked {run} to stop")
@@ -166,21 +166,22 @@ async def retry(run: RunId, /, *, force: bool = False, common: Common = DEFAULTS
     Args:
         force: Even if it ran steps in reaction to the failure, which are not undone.
     """
-    async with common.connect() as runtime:
+    async with common.connect(write=True) as runtime:
         await runtime.get(run).retry(force=force)
     _accepted(common, run, f"reopened {run}")
 
 
 async def wake(run: RunId, /, *, common: Common = DEFAULTS) -> None:
     """End a run's current sleeps."""
-    async with common.connect() as runtime:
+    async with common.connect(write=True) as runtime:
+        before = (await runtime.get(run).info()).status
         await runtime.get(run).wake()
-    _accepted(common, run, f"woke {run}")
+    _accepted(common, run, f"{run} is {before}" if before.finished else f"woke {run}")
 
 
 async def delete(run: RunId, /, *, common: Common = DEFAULTS) -> None:
     """Remove a finished run, with its log, data and streams."""
-    async with common.connect() as runtime:
+    async with common.connect(write=True) as runtime:
         await runtime.get(run).delete()
     _accepted(common, run, f"deleted {run}")
 

@@ -50,6 +50,8 @@ def complain(text: str) -> None:
 
 def print_json(value: object) -> None:
     """Always UTF-8, whatever the locale."""
+    if sys.stdout is None:
+        return
     lines = msgspec.json.format(msgspec.json.encode(value), indent=2).decode().split("\n")
     escaped = (_ACTIVE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) for line in lines)
     sys.stdout.buffer.writelines(f"{line}\n".encode() for line in escaped)
@@ -72,7 +74,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
         if console.is_terminal:
             console.print(line)
         else:
-            print(line.plain)
+            print(line.plain, flush=True)
 
 
 class _InertFormatter(logging.Formatter):

@@ -1,18 +1,21 @@
 """The commands that stay up until they are told to stop: `worker` and `serve`."""
 
 import asyncio
+import contextlib
 import os
 import secrets
 import signal
 import socket
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from perdure import Invalid
+from perdure import Invalid, Runtime
 from perdure.console import terminal
+from perdure.console.borrowing import client, prepare_to_write
 from perdure.console.loading import load_runtime
-from perdure.console.options import AppOption, StoreOption, client
+from perdure.console.options import AppOption, StoreOption
 
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], Parameter(help="The least to log; `info` by default.")
@@ -25,16 +28,14 @@ def worker(target: str, /, *, store: StoreOption = None, log_level: LogLevel = "
     Args:
         target: `MODULE:NAME` of a Runtime, or of a list of workflows and machines.
     """
-    runtime = load_runtime(target, store)
+    runtime = _load_worker(target, store)
     terminal.log_to_stderr(log_level)
 
-    async def work() -> None:
-        stop = _stop_signal()
-        async with runtime:
-            terminal.say(f"worker ready: {target}, process {os.getpid()}")
-            await stop.wait()
+    async def work(stop: asyncio.Event) -> None:
+        terminal.say(f"worker ready: {target}, process {os.getpid()}")
+        await stop.wait()
 
-    asyncio.run(work())
+    asyncio.run(_while_open(runtime, work))
 
 
 def serve(
@@ -64,14 +65,18 @@ def serve(
             f'serve needs {error.name}, of the extra `web`: pip install ".[web]" in a clone of perdure, '
             'or pip install "perdure[web] @ git+<its URL>"'
         ) from None
-    runtime = load_runtime(target, store) if target else client(store, app, create=True)
+    runtime = _load_worker(target, store) if target else client(store, app, create=True)
     terminal.log_to_stderr(log_level)
     secret = secrets.token_hex(16) if token is None else token
     server = Server(create_app(runtime, token=secret))
 
-    async def work(listener: socket.socket) -> None:
-        stop = _stop_signal()
-        async with runtime:
+    async def main(listener: socket.socket) -> None:
+        serving: asyncio.Task[None] | None = None
+
+        async def work(stop: asyncio.Event) -> None:
+            nonlocal serving
+            if not target:
+                await prepare_to_write(runtime, may_found=True)
             serving = asyncio.create_task(server.serve([listener]))
             serving.add_done_callback(lambda _: stop.set())
             address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
@@ -80,11 +85,34 @@ def serve(
                 terminal.say(f"token: {secret}")
             await stop.wait()
             server.should_exit = True
+
+        await _while_open(runtime, work)
         # The runtime stops first, since that ends the streams and waits that hold connections open.
-        await serving
+        if serving is not None:
+            await serving
 
     with listen(host, port) as listener:
-        asyncio.run(work(listener))
+        asyncio.run(main(listener))
+
+
+def _load_worker(target: str, store: str | None) -> Runtime:
+    runtime = load_runtime(target, store)
+    if not runtime._worker or not runtime._registry.definitions:
+        why = "no workflows or machines" if runtime._worker else "worker=False"
+        raise Invalid(f"{target} has {why}, so it would run nothing; name a worker, or borrow it with --app")
+    return runtime
+
+
+async def _while_open(runtime: Runtime, work: Callable[[asyncio.Event], Awaitable[None]]) -> None:
+    """`work` is given the signal to stop. If that comes while the store is being opened, it never runs."""
+    stop = _stop_signal()
+    async with contextlib.AsyncExitStack() as stack:
+        opening = asyncio.create_task(stack.enter_async_context(runtime))
+        asyncio.create_task(stop.wait()).add_done_callback(lambda _: opening.cancel())
+        await asyncio.wait([opening])
+        if not opening.cancelled():
+            opening.result()
+            await work(stop)
 
 
 def _stop_signal() -> asyncio.Event:

@@ -36,11 +36,13 @@ def listen(host: str, port: int) -> socket.socket:
     if not host:
         raise Invalid("--host must not be empty; 0.0.0.0 means every address")
     try:
+        host.encode("idna")  # or the socket raises a TypeError, and stays open
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else "no such address"
         raise Invalid(f"cannot listen on {host}:{port} ({reason}); choose another --host or --port") from None
     # Connections inherit it. Without it, a small answer can wait 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

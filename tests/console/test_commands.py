@@ -1,6 +1,7 @@
 """What the commands make of odd input and mistakes. They are called in this process, which costs less."""
 
 import codecs
+import io
 import json
 import os
 import socket
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
-from perdure import BlockingRuntime, Encrypted, RunError, Runtime
+from perdure import BlockingRuntime, Encrypted, RunError, Runtime, workflow
 from perdure.console.cli import main
 from perdure.core.checks import MAX_VALUE_BYTES
 from tests.console import shop
@@ -43,6 +44,18 @@ def perdure(sqlite_url, monkeypatch, capsys):
 def rt(sqlite_url):
     with BlockingRuntime(shop.definitions, store=sqlite_url, shutdown_grace=0) as runtime:
         yield runtime
+
+
+@pytest.fixture
+def app(monkeypatch):
+    """Makes a runtime importable, and gives its `MODULE:NAME`."""
+
+    def publish(runtime):
+        monkeypatch.setitem(sys.modules, "application", types.SimpleNamespace(runtime=runtime, __spec__=None))
+        return "application:runtime"
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return publish
 
 
 def complaint(done):
@@ -101,6 +114,7 @@ def test_a_mistake_gets_one_line_that_names_it(perdure, rt):
         "result asleep --timeout 0": "did not finish",
         "worker nowhere:app": "no module 'nowhere'",
         "serve --port 70000": "65535",
+        "serve --port 0 --host \udcff": "cannot listen",
     }.items():
         assert expected in complaint(perdure(*words.split())), words
     assert [info.id for info in rt.runs()] == ["asleep"]
@@ -171,17 +185,85 @@ def test_the_history_of_a_document_shows_what_changed(perdure, rt):
     assert json.loads(perdure("data", run.id, "1.0", "--json").out)["data"]["votes"] == 1
 
 
-def test_app_lends_its_keys_and_types_and_runs_nothing(perdure, sqlite_url, monkeypatch):
-    codec, module = Encrypted([bytes(range(32))]), types.ModuleType("sealed")
-    module.runtime = Runtime(shop.definitions, store=sqlite_url, codec=codec)
-    monkeypatch.setitem(sys.modules, "sealed", module)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_app_lends_its_keys_and_types_and_runs_nothing(perdure, app, sqlite_url, monkeypatch):
+    codec = Encrypted([bytes(range(32))])
     with BlockingRuntime(shop.definitions, store=sqlite_url, codec=codec) as rt:
         run = rt.start(shop.echo, "secret")
         run.result()
-    assert "encrypted" in complaint(perdure("result", run.id))
-    monkeypatch.setenv("PERDURE_APP", "sealed:runtime")
+    assert "--app" in complaint(perdure("result", run.id))
+    monkeypatch.setenv("PERDURE_APP", app(Runtime(shop.definitions, store=sqlite_url, codec=codec)))
     assert perdure("result", run.id).out == '"secret"\n'
     assert "does not fit" in complaint(perdure("start", "checkout", '{"id": "x"}'))
     idle = perdure("start", "echo").out.strip()
     assert json.loads(perdure("show", idle, "--json").out)["status"] == "pending"
+
+
+@pytest.mark.parametrize("old", [[], [bytes(32)]], ids=["plain", "sealed"])
+def test_app_never_brings_a_key_that_would_lock_the_workers_out(perdure, app, sqlite_url, old):
+    deployed = BlockingRuntime(shop.definitions, store=sqlite_url, codec=Encrypted(old) if old else None)
+    with deployed:
+        deployed.start(shop.echo.options(id="a"), 1).result()
+    target = app(Runtime(shop.definitions, store=sqlite_url, codec=Encrypted([bytes(range(32)), *old])))
+    assert perdure("result", "a", "--app", target).out == "1\n"
+    with deployed:
+        pass
+    for words in ("start", "echo"), ("serve", "--port", "0"):
+        assert "no worker has written" in complaint(perdure(*words, "--app", target))
+    with deployed:
+        assert [info.id for info in deployed.runs()] == ["a"]
+
+
+def test_app_does_not_register_code_that_is_not_deployed(perdure, app, rt, sqlite_url):
+    @workflow(name="echo", version=2)
+    async def draft():
+        pass
+
+    for words in ("runs",), ("start", "nap"):
+        assert not perdure(*words, "--app", app(Runtime([draft, shop.nap], store=sqlite_url))).status
+    run = perdure("start", "echo").out.strip()
+    assert rt.get(run).info().version == 1
+
+
+def test_what_an_app_prints_as_it_is_imported_stays_out_of_the_json(perdure, rt, tmp_path, monkeypatch):
+    (tmp_path / "chatty.py").write_text("from tests.console.shop import definitions; print('loading')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert perdure("runs", "--json", "--app", "chatty:definitions") == (0, "[]\n", "loading\n")
+
+
+def test_a_runtime_that_would_run_nothing_is_refused_as_a_worker(perdure, app, sqlite_url):
+    for runtime, words in (
+        (Runtime(shop.definitions, worker=False), "worker=False"),
+        (Runtime(), "no workflows"),
+    ):
+        for command in ("worker",), ("serve", "--port", "0"):
+            assert words in complaint(perdure(*command, app(runtime)))
+    assert not os.path.exists(sqlite_url)
+
+
+@pytest.mark.parametrize("url", ["postgresql://me:hunter2@127.0.0.1/db", "postgresql:///db?password=hunter2"])
+def test_a_url_in_the_wrong_place_is_quoted_without_its_password(perdure, url):
+    for words in f"runs {url}", f"--store={url} runs", f"worker {url}", f"start echo --stor={url}":
+        message = complaint(perdure(*words.split()))
+        assert "postgresql://" in message and "hunter2" not in message
+
+
+def test_an_unknown_option_has_the_status_2_also_where_a_value_could_stand(perdure, rt):
+    assert perdure("runs", "--jsno").status == perdure("start", "echo", "--jsno").status == 2
+
+
+def test_a_finished_run_is_not_said_to_have_been_woken(perdure, rt):
+    rt.start(shop.echo.options(id="a")).result()
+    assert perdure("wake", "a").out == "a is completed\n"
+
+
+def test_text_that_the_locale_lacks_is_spelled_out(perdure, rt, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output := io.BytesIO(), "latin-1"))
+    assert perdure("start", "echo", "--id", "é注").status == perdure("runs").status == 0
+    assert output.getvalue().count(b"\xe9\\u6ce8") == 2
+
+
+def test_a_closed_standard_stream_is_taken_as_an_empty_one(perdure, rt, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert "standard input" in complaint(perdure("start", "echo", "-"))
+    monkeypatch.setattr(sys, "stdout", None)
+    assert perdure("runs", "--json") == (0, "", "")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ import httpx
 import pytest
 
 from perdure import BlockingRuntime, Cancelled, RunError
+from tests.console import shop
 
 PERDURE = str(Path(sys.executable).with_name("perdure"))
 OPTIONS = {"cwd": Path(__file__).parent, "encoding": "utf-8"}
@@ -121,3 +123,44 @@ def test_help_needs_no_extra_and_serve_names_the_one_it_lacks(sqlite_url):
     assert done.stderr.count("\n") == 1 and 'pip install ".[web]"' in done.stderr
     assert "perdure[web] @ git+" in done.stderr
     assert not os.path.exists(sqlite_url)
+
+
+@pytest.mark.parametrize("command", [("worker",), ("serve", "--port", "0")], ids=["worker", "serve"])
+def test_a_process_that_is_still_waiting_for_its_store_stops_when_told(command):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(60)
+        url = f"postgresql://me@127.0.0.1:{silent.getsockname()[1]}/db?connect_timeout=600"
+        with subprocess.Popen([PERDURE, *command, "shop:definitions", "--store", url], **OPTIONS) as process:
+            try:
+                with silent.accept()[0]:
+                    process.terminate()
+                    assert process.wait(30) == 0
+            finally:
+                process.kill()
+
+
+def test_ctrl_c_ends_the_wait_for_a_value():
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([PERDURE, "start", "echo", "-"], **pipes, **OPTIONS) as process:
+        # More than a pipe holds, so the command has begun to read by the time that this returns.
+        process.stdin.write(" " * 2**21)
+        process.stdin.flush()
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(30), process.stderr.read()) == (-signal.SIGINT, "")
+
+
+def test_output_that_nobody_reads_ends_the_command_in_silence(sqlite_url):
+    with BlockingRuntime(shop.definitions, store=sqlite_url) as runtime:
+        runtime.start(shop.echo)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        done = subprocess.run([PERDURE, "runs"], stdout=pipe, stderr=subprocess.PIPE, timeout=100, **OPTIONS)
+    assert (done.returncode, done.stderr) == (141, "")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_output_to_a_full_disk_gets_one_line(sqlite_url):
+    with BlockingRuntime(store=sqlite_url), open("/dev/full", "wb") as full:
+        done = subprocess.run([PERDURE, "runs"], stdout=full, stderr=subprocess.PIPE, timeout=100, **OPTIONS)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "No space left" in done.stderr
