@@ -59,7 +59,7 @@ class _Gate:
                     headers.setdefault(name, value)
             await send(message)
 
-        scope = {**scope, "path": wire.routable(scope)}
+        scope = wire.routable(scope)
         request = Request(scope, receive)
         try:
             answer = await self._admit(request)

@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from perdure import WebRequest
+from perdure import Unavailable, WebRequest
 from perdure.console.web import wire
 from perdure.console.web.guard import COOKIE
 
@@ -16,10 +16,13 @@ METHODS = "GET", "POST", "PUT", "PATCH", "DELETE"
 async def _receive(request: Request) -> Response:
     body = await wire.content(request, MAX_BODY_BYTES)
     payload = WebRequest(request.method, _headers(request), dict(request.query_params), body)
-    # A `WebRequest` is looked up among the tokens of webhooks alone, so it never reaches a plain hook.
-    await wire.runtime_of(request).deliver(
-        wire.segment(request, "token"), payload, id=request.headers.get("idempotency-key")
-    )
+    try:
+        # A `WebRequest` is looked up among the tokens of webhooks alone, so it never reaches a plain hook.
+        await wire.runtime_of(request).deliver(
+            wire.segment(request, "token"), payload, id=request.headers.get("idempotency-key") or None
+        )
+    except Unavailable as error:  # its message has the store's address, and anyone may be asking
+        raise Unavailable("the store was not reached; send the request again") from error
     return Response(status_code=202)
 
 
@@ -35,3 +38,5 @@ def _headers(request: Request) -> dict[str, str]:
 
 
 ROUTE = Route("/webhooks/{token}", _receive, methods=METHODS)
+# Starlette adds HEAD to GET, and a link checker's would then be taken for the request.
+ROUTE.methods = set(METHODS)

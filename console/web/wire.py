@@ -79,11 +79,12 @@ def runtime_of(request: Request) -> Runtime:
     return runtime
 
 
-def routable(scope: Scope) -> str:
-    """The path with `/` and `%` still escaped inside each segment, so that an id may hold them."""
+def routable(scope: Scope) -> Scope:
+    """The scope, whose path has `/` and `%` still escaped in each segment, so that an id may hold them."""
     raw = (scope.get("raw_path") or b"").decode("utf-8", "replace")
     segments = map(unquote, raw.split("/")) if unquote(raw) == scope["path"] else scope["path"].split("/")
-    return "/".join(each.replace("%", "%25").replace("/", "%2F") for each in segments)
+    path = "/".join(each.replace("%", "%25").replace("/", "%2F") for each in segments)
+    return {**scope, "path": path, "root_path": scope.get("root_path", "").replace("%", "%25")}
 
 
 def to_segment(text: str) -> str:
@@ -104,7 +105,8 @@ def route_path(scope: Scope) -> str:
 
 
 def prefix(request: Request) -> str:
-    return quote(request.scope.get("root_path", "").rstrip("/"))
+    """Spelled as a browser spells it, or the browser would not send the cookie that has this path."""
+    return quote(request.scope["root_path"].rstrip("/"), safe="/%:@!$&'()*+,=")
 
 
 def query(request: Request, kind: type[S]) -> S:

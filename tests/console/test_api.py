@@ -245,6 +245,32 @@ async def test_a_webhook_takes_any_request_without_the_token_once_it_is_durable(
     assert refusal(await stranger.post(path)) == (404, "not_found")
 
 
+async def test_a_link_checkers_head_request_does_not_use_up_a_webhook(stranger, rt):
+    run = await rt.start(shop.callback)
+    path = await webhook_path(run)
+    assert (await stranger.head(path)).status_code == 405
+    assert (await stranger.post(path, headers={"Idempotency-Key": ""})).status_code == 202
+    assert (await run.result())[0][0] == "POST"
+
+
+async def test_an_outage_tells_a_stranger_nothing_of_the_store(stranger, store, monkeypatch):
+    async def down(query):
+        raise Unavailable("the store postgresql://shop@db.internal/shop failed")
+
+    monkeypatch.setattr(store, "read", down)
+    response = await stranger.post("/webhooks/any")
+    assert refusal(response) == (503, "unavailable") and "db.internal" not in response.text
+
+
+@pytest.mark.parametrize("prefix", ["/@ops", "/v1:a,b", "/50%25", "/%C3%A9%20x"])
+async def test_a_browser_signs_in_under_any_prefix(rt, prefix):
+    await rt.start(shop.nap.options(id="a/b"))
+    outer = Starlette(routes=[Mount("/{team}", create_app(rt, token=TOKEN))])
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(outer), follow_redirects=True) as browser:
+        page = await browser.get(f"http://test{prefix}/runs/a%2Fb?token={TOKEN}")
+    assert page.status_code == 200 and f'href="{prefix}/schedules"' in page.text
+
+
 async def test_a_webhook_request_outlives_a_server_with_no_worker(durable_url):
     async with Runtime(shop.definitions, store=durable_url) as worker:
         run = await worker.start(shop.callback)
