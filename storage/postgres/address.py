@@ -1,5 +1,6 @@
 """A `postgresql://` URL, split into what the driver gets, what perdure reads, and what may be shown."""
 
+import itertools
 import math
 import re
 import string
@@ -22,6 +23,13 @@ _URL = re.compile(
 """Stricter than the driver, which would take part of an unescaped password for a host, and quote it."""
 _STRAY = re.compile(r"password\s*=", re.IGNORECASE)
 _TLS_FILES = ("sslcert", "sslkey", "sslrootcert", "sslcrl")
+_OPTIONS = re.compile(
+    r"""schema|pooler|(connect|command)_timeout|host|port|dbname|database|user|passfile|service|options
+    |application_name|target_session_attrs|krbsrvname|gsslib
+    |ssl(mode|cert|key|rootcert|crl|negotiation|_(min|max)_protocol_version)|(ssl)?password""",
+    re.VERBOSE,
+)
+"""What may follow a password. Anything else may be the rest of it, which the server would quote."""
 _SCHEMA = re.compile(r"(?!pg_)[a-z_][a-z0-9_]{0,39}")
 
 
@@ -47,6 +55,9 @@ def parse(url: str) -> Address:
             "write any of @ / ? # [ ] in a password as %40 %2F %3F %23 %5B %5D"
         )
     options = dict(parse_qsl(match["query"] or "", keep_blank_values=True))
+    from_password = itertools.dropwhile(lambda name: not name.endswith("password"), options)
+    if not all(map(_OPTIONS.fullmatch, from_password)):
+        raise Invalid("store must have any & in its password written as %26, and server settings before it")
     schema = options.pop("schema", "perdure")
     if not _SCHEMA.fullmatch(schema):
         raise Invalid(

@@ -86,6 +86,8 @@ async def failure_of(url):
         "postgresql://me@127.0.0.1/db&password=hunter2",
         "postgresql://me@127.0.0.1/db password=hunter2",
         "postgresql://me@127.0.0.1/db?schema=shop?password=hunter2",
+        "postgresql://me@127.0.0.1/db?password=x&hunter2",
+        "postgresql://me@127.0.0.1/db?sslpassword=x&hunter2=y&schema=s",
         "postgress://me:hunter2@127.0.0.1/db",
         "me:hunter2@127.0.0.1/db",
         "host=127.0.0.1 password=hunter2",
