@@ -13,6 +13,7 @@ from msgspec import Raw
 from perdure.core.errors import Invalid
 from perdure.core.values import Shape, canonical, encode_for_receiver, shape_of
 
+_START_OPTIONS = ("id", "key", "labels", "delay", "at", "priority", "timeout", "signal")
 NO_ARGUMENTS = Raw(b"{}")
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _join = msgspec.json.encode
@@ -139,7 +140,10 @@ def _bind(
     try:
         given = dict(python.bind(*args, **kwargs).arguments)
     except TypeError as error:
-        raise Invalid(f"wrong arguments for {title}: {error}") from None
+        options = _START_OPTIONS if not title.startswith("step") else ()
+        stray = [name for name in kwargs if name in options and name not in python.parameters]
+        hint = f"; an option goes in .options({stray[0]}=...)" if stray else ""
+        raise Invalid(f"wrong arguments for {title}: {error}{hint}") from None
     for name, value in given.items():
         if python.parameters[name].kind is Parameter.VAR_POSITIONAL:
             given[name] = list(value)

@@ -96,7 +96,8 @@ class Shape:
         try:
             return self._decode(data)
         except Exception as error:  # users' validators raise what they like
-            raise Invalid(f"{where} does not fit its type: {error}") from None
+            complaint = " ".join(str(error).split())  # pydantic's has several lines
+            raise Invalid(f"{where} does not fit its type: {complaint}") from None
 
     def _decode_member(self, data: Any) -> Any:
         plain = msgspec.json.decode(data)

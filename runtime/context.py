@@ -134,5 +134,5 @@ async def run_directly(
 
 def _stand_in(name: str) -> StepContext:
     if (found := _STAND_IN.get(None)) is None:
-        raise Invalid(f"{name}() is for use inside a step")
+        raise Invalid(f"{name}() is for use inside a step; a body can await one that calls it")
     return found

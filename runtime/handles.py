@@ -62,7 +62,9 @@ class Run(Generic[R_co]):
             except TimeoutError:
                 ended = None
         if ended is None:
-            raise TimeoutError(f"run {self.id!r} did not finish within {seconds:g} s; it goes on")
+            raise TimeoutError(
+                f"run {self.id!r} did not finish within {seconds:g} s; it goes on: see info().waiting_on"
+            )
         result: R_co = self._outcome(ended)
         return result
 

@@ -81,5 +81,5 @@ def _refuse_if_compensated(run: str, dropped: list[ev.Event]) -> None:
     if ran:
         raise WrongState(
             f"run {run!r} ran {', '.join(ran[:5])} after its failure, and a retry would not undo that; "
-            "use retry(force=True) if that is safe"
+            "if that is safe, use retry(force=True), or --force on the command line"
         )

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, TypeAlias, get_args
 
-import attrs
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
@@ -40,7 +40,7 @@ _MOURNING = 86400.0
 that had read the old schedule could write it over a new one of the same name."""
 
 
-@attrs.frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Schedule:
     """A schedule, as `rt.schedules()` lists it."""
 

@@ -1,6 +1,10 @@
-"""What callers are shown of a run: its summary, its events, its data versions, its chunks."""
+"""What callers are shown of a run: its summary, its events, its data versions, its chunks.
+
+The records are dataclasses, which web frameworks know how to send.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -18,7 +22,8 @@ from perdure.core.values import NULL
 _SUMMARY = msgspec.json.Decoder(Summary)
 
 
-class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RunInfo:
     id: str
     workflow: str
     version: int
@@ -87,7 +92,8 @@ class Event:
         return f"<Event {self.position} {self.type} {self.entity} {self.data}{' duplicate' * self.duplicate}>"
 
 
-class DataVersion(msgspec.Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class DataVersion:
     data: Json
     version: str
     ordinal: int
@@ -97,7 +103,8 @@ class DataVersion(msgspec.Struct, frozen=True, kw_only=True):
     at: datetime
 
 
-class Chunk(msgspec.Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Chunk:
     index: int
     value: Any
     call: int
@@ -106,7 +113,8 @@ class Chunk(msgspec.Struct, frozen=True, kw_only=True):
     """Rises each time that call runs, so a reader can drop what a broken attempt wrote."""
 
 
-class Diagram(msgspec.Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Diagram:
     """A machine's shape. The first state is the initial one."""
 
     states: tuple[str, ...]
@@ -120,7 +128,8 @@ def info_of(row: RunRow, nodes: Sequence[NodeRow], codec: Codec) -> RunInfo:
     summary = Summary() if row.summary == NULL else codec.unpack(row.summary, _SUMMARY)
     finished = row.status.finished
     waiting_on = [] if finished else summary.waiting_on
-    if not finished and not any(node.id == row.owner for node in nodes):
+    owned = not finished and any(node.id == row.owner for node in nodes)
+    if not finished and not owned:
         if not any(definition_name(row.workflow, row.version) in node.definitions for node in nodes):
             waiting_on.insert(0, f"a worker: no live node has version {row.version} of {row.workflow}")
         if not row.turn and row.wake_at is not None:
@@ -142,7 +151,7 @@ def info_of(row: RunRow, nodes: Sequence[NodeRow], codec: Codec) -> RunInfo:
         labels=row.labels,
         attributes=row.attributes,
         parent=row.parent,
-        owner=None if finished else row.owner,
+        owner=row.owner if owned else None,
         waiting_on=tuple(waiting_on),
         error=summary.error,
         created_at=_time(row.created_at),

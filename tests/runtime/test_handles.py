@@ -3,9 +3,12 @@
 import asyncio
 from datetime import timedelta
 
+import httpx
+import pydantic
 import pytest
+from fastapi import FastAPI
 
-from perdure import Hook, NotFound, WrongState, receive, sleep, workflow
+from perdure import Hook, Invalid, NotFound, RunInfo, Runtime, WrongState, receive, sim, sleep, workflow
 from tests.core.test_values import ORDER, Order
 from tests.stage import HOUR, Stage, do, hold, logged, waits_on
 from tests.waiting import reaches
@@ -155,3 +158,49 @@ async def test_every_call_on_an_unknown_id_raises_not_found(store_url):
         ):
             with pytest.raises(NotFound, match="'nobody'"):
                 await call()
+
+
+async def test_a_fastapi_route_can_return_a_runs_info():
+    app = FastAPI()
+
+    @app.get("/")
+    async def show() -> RunInfo:
+        return await run.info()
+
+    async with (
+        Stage().running(errand) as run,
+        httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client,
+    ):
+        shown = (await client.get("http://app/")).json()
+    assert (shown["id"], shown["workflow"], shown["version"]) == (run.id, "errand", 3)
+
+
+async def test_a_wrong_start_gets_one_line_that_says_what_to_mend():
+    class Trip(pydantic.BaseModel):
+        city: str
+
+    @workflow
+    async def travel(trip: Trip) -> None: ...
+
+    async with Runtime([travel], store="memory://") as rt:
+        with pytest.raises(Invalid, match=r"\.options\(id=\.\.\.\)"):
+            await rt.start(travel, Trip(city="Oslo"), id="trip-1")
+        with pytest.raises(Invalid, match="city Field required") as caught:
+            await rt.start(travel, {})
+    assert "\n" not in str(caught.value)
+
+
+def test_a_worker_whose_lease_has_ended_is_not_shown_as_the_owner():
+    @workflow
+    async def idle() -> None:
+        await receive("go")
+
+    async def scenario(world):
+        run = await world.start(idle)
+        await world.settle()
+        assert (await run.info()).owner is not None
+        world.owner(run).crash(silently=True)
+        await asyncio.sleep(60)
+        assert (await run.info()).owner is None
+
+    sim.run(scenario, [idle], nodes=1)
