@@ -43,6 +43,7 @@ _COMMANDS = {
         "cancel": ("steering:cancel", "Cancel a run."),
         "retry": ("steering:retry", "Reopen a failed run."),
         "delete": ("steering:delete", "Remove a finished run."),
+        "unschedule": ("steering:unschedule", "Remove a schedule."),
     },
     "Test": {
         "demo": ("demo:demo", "Watch runs survive the death of their worker."),

@@ -99,6 +99,9 @@ async def show(run: RunId, /, *, common: Common = DEFAULTS) -> None:
     if lanes := timeline.lanes(log)[-_RECENT_LANES:]:
         say()
         print_table(("began", "what", "status", "took", "attempts"), map(_lane_row, lanes))
+        for lane in lanes:
+            if (lane.kind, lane.status) == ("signal", "failed"):
+                say(f"passed over: {timeline.clip(lane.spans[-1].note, 300)}")
     if info.error:
         for fault in list(timeline.faults(log))[-1:]:
             for line in ("", f"{fault.where}:", *(fault.traceback or fault.summary).split("\n")):

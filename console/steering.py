@@ -186,6 +186,17 @@ async def delete(run: RunId, /, *, common: Common = DEFAULTS) -> None:
     _accepted(common, run, f"deleted {run}")
 
 
+async def unschedule(name: str, /, *, common: Common = DEFAULTS) -> None:
+    """Remove a schedule. Its runs stay, and a program that declares it again brings it back.
+
+    Args:
+        name: As `perdure schedules` lists it.
+    """
+    async with common.connect() as runtime:
+        await runtime.unschedule(name)
+    _accepted(common, name, f"removed the schedule {name}")
+
+
 def _accepted(common: Common, run: str, words: str) -> None:
     if common.json:
         print_json(Accepted(run))

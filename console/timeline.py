@@ -101,7 +101,8 @@ def lanes(events: Iterable[Event]) -> list[Lane]:
             _advance(lane, event)
         elif kind == "signal":
             found[event.position] = lane = Lane(kind, event.entity.partition("-")[2], event.position)
-            lane.finish("failed" if "rejected" in event.data else "completed", at)
+            rejected = event.data.get("rejected", "")
+            lane.finish("failed" if rejected else "completed", at, rejected)
         elif event.type == "state_entered":
             if state is not None:
                 state.finish("completed", at)

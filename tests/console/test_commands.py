@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
-from perdure import BlockingRuntime, Encrypted, RunError, Runtime, workflow
+from perdure import BlockingRuntime, Encrypted, RunError, Runtime, receive, workflow
 from perdure.console.cli import main
 from perdure.core.checks import MAX_VALUE_BYTES
 from tests.console import shop
@@ -267,3 +267,23 @@ def test_a_closed_standard_stream_is_taken_as_an_empty_one(perdure, rt, monkeypa
     assert "standard input" in complaint(perdure("start", "echo", "-"))
     monkeypatch.setattr(sys, "stdout", None)
     assert perdure("runs", "--json") == (0, "", "")
+
+
+def test_a_schedule_is_removed_by_name(perdure, rt):
+    rt.schedule("yearly", "echo", cron="@yearly", args=(1,))
+    assert perdure("unschedule", "yearly").out == "removed the schedule yearly\n"
+    assert rt.schedules() == []
+    assert "'yearly'" in complaint(perdure("unschedule", "yearly"))
+
+
+def test_show_says_why_a_signal_was_passed_over(perdure, sqlite_url):
+    @workflow
+    async def confirm() -> bool:
+        return await receive("sure", bool)
+
+    with BlockingRuntime([confirm], store=sqlite_url) as rt:
+        run = rt.start(confirm)
+        run.signal("sure", "yes")
+        run.signal("sure", True)
+        assert run.result(timeout=60) is True
+    assert "Expected `bool`, got `str`" in perdure("show", run.id).out.splitlines()[-1]
