@@ -16,6 +16,7 @@ from perdure.console import terminal
 from perdure.console.borrowing import client, prepare_to_write
 from perdure.console.loading import load_runtime
 from perdure.console.options import AppOption, StoreOption
+from perdure.core import checks
 
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], Parameter(help="The least to log; `info` by default.")
@@ -60,11 +61,8 @@ def serve(
     try:
         from perdure.console.web import create_app
         from perdure.console.web.server import Server, listen
-    except ModuleNotFoundError as error:
-        raise Invalid(
-            f'serve needs {error.name}, of the extra `web`: pip install ".[web]" in a clone of perdure, '
-            'or pip install "perdure[web] @ git+<its URL>"'
-        ) from None
+    except ModuleNotFoundError:
+        raise Invalid(checks.missing_extra("serve", "web")) from None
     runtime = _load_worker(target, store) if target else client(store, app, create=True)
     terminal.log_to_stderr(log_level)
     secret = secrets.token_hex(16) if token is None else token

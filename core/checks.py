@@ -96,3 +96,11 @@ def attribute_changes(current: Mapping[str, str], changes: object) -> dict[str, 
 def printable(value: str) -> str:
     """The text with lone surrogates, which UTF-8 cannot carry, spelled out."""
     return value.encode("utf-8", "backslashreplace").decode()
+
+
+def missing_extra(what: str, extra: str) -> str:
+    """The message for a feature whose optional packages are not installed."""
+    return (
+        f'{what} needs the extra `{extra}`: pip install ".[{extra}]" in a clone of perdure, '
+        f'or pip install "perdure[{extra}] @ git+<its URL>"'
+    )

@@ -12,6 +12,7 @@ from msgspec import Raw
 
 from perdure import schedules
 from perdure.actors.node import Node
+from perdure.core import checks
 from perdure.core.codec import Codec
 from perdure.core.errors import Invalid
 from perdure.core.ledger import queries
@@ -35,7 +36,7 @@ class Encrypted(Codec):
             from cryptography.exceptions import InvalidTag
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
         except ImportError as error:
-            raise ImportError('Encrypted needs the extra `crypto`: pip install ".[crypto]"') from error
+            raise ImportError(checks.missing_extra("Encrypted", "crypto")) from error
         given = [keys] if isinstance(keys, bytes | str) or not isinstance(keys, Iterable) else list(keys)
         if not given:
             raise Invalid("Encrypted needs at least one key; `openssl rand -base64 32` makes one")

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 
+from perdure.core import checks
 from perdure.core.errors import Invalid
 from perdure.storage.memory import MemoryStore
 from perdure.storage.sqlite.store import SqliteStore
@@ -49,10 +50,7 @@ def _sqlite_path(rest: str) -> str:
 
 def _postgres(url: str, create: bool) -> Store:
     if importlib.util.find_spec("asyncpg") is None:
-        raise Invalid(
-            'a PostgreSQL store needs the extra `postgres`: pip install ".[postgres]" in a clone of perdure, '
-            'or pip install "perdure[postgres] @ git+<its URL>"'
-        )
+        raise Invalid(checks.missing_extra("a PostgreSQL store", "postgres"))
     from perdure.storage.postgres.store import PostgresStore
 
     return PostgresStore(url, create=create)

@@ -40,7 +40,7 @@ class _Telemetry:
             from opentelemetry import metrics, trace
             from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
         except ImportError as error:
-            raise ImportError('opentelemetry() needs the extra `otel`: pip install ".[otel]"') from error
+            raise ImportError(checks.missing_extra("opentelemetry()", "otel")) from error
         self._tracer = trace.get_tracer("perdure", tracer_provider=tracers)
         self._propagator = TraceContextTextMapPropagator()
         self._error = trace.StatusCode.ERROR

@@ -35,3 +35,9 @@ def test_a_missing_extra_is_named(monkeypatch, module, use, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=f"extra `{extra}`"):
         use()
+
+
+def test_importing_the_web_application_without_its_extra_gives_the_command():
+    script = "import sys; sys.modules['starlette'] = None; import perdure.console.web"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)
+    assert 'pip install "perdure[web] @ git+' in done.stderr.splitlines()[-1]
