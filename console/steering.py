@@ -192,7 +192,7 @@ async def unschedule(name: str, /, *, common: Common = DEFAULTS) -> None:
     Args:
         name: As `perdure schedules` lists it.
     """
-    async with common.connect() as runtime:
+    async with common.connect(write=True) as runtime:
         await runtime.unschedule(name)
     _accepted(common, name, f"removed the schedule {name}")
 
