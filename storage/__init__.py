@@ -13,9 +13,10 @@ from perdure.storage.store import Capabilities, Store
 __all__ = ["Capabilities", "MemoryStore", "SqliteStore", "Store", "store_for"]
 
 _POSTGRES = re.compile(
-    r"\s*(postgres(ql)?(\+\w+)?:|(host|hostaddr|dbname|user|password|port)=|[^/\\:]+:[^/\\]*@)", re.IGNORECASE
+    r"\s*(postgres(ql)?(\+\w+)?(:|//)|(host|hostaddr|dbname|user|password|port)=|[^/\\:]+:[^/\\]*@)",
+    re.IGNORECASE,
 )
-"""Also a URL short of a slash or its scheme, and libpq's keywords: as a path they would show a password."""
+"""Also a URL short of a slash, colon or scheme, and libpq's keywords: a path would show their password."""
 
 
 def store_for(location: str | os.PathLike[str] | None, *, create: bool = True) -> Store:

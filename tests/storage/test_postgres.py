@@ -80,6 +80,7 @@ async def failure_of(url):
         "postgresql://me:hunter2#@127.0.0.1/db",
         "postgresql://me:hunter2",
         "postgresql:/me:hunter2@127.0.0.1/db",
+        "postgresql//me:hunter2@127.0.0.1/db",
         "postgresql://me:hunter2@127.0.0.1/db\0",
         "postgresql://me:hunter2\udcff@127.0.0.1/db",
         "postgresql://me%3Ahunter2@127.0.0.1/db",
