@@ -6,16 +6,22 @@ import sys
 from typing import Any
 
 from perdure import Invalid, Runtime
-from perdure.console.loading import load_runtime
+from perdure.console.loading import import_target, load_runtime
 from perdure.encrypted import announce_key, check_keys
 from perdure.storage import store_for
+
+
+def import_app(app: str) -> None:
+    """What it prints must not get into a command's JSON."""
+    with contextlib.redirect_stdout(sys.stderr):
+        import_target(app)
 
 
 def client(store: str | None, app: str | None, *, create: bool) -> Runtime:
     """To be opened with `async with`, and given to `prepare_to_write` before it steers a run."""
     if app:
-        with contextlib.redirect_stdout(sys.stderr):
-            runtime = load_runtime(app, store, create=create)
+        import_app(app)
+        runtime = load_runtime(app, store, create=create)
     else:
         runtime = Runtime(store=store_for(store, create=create))
 

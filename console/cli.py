@@ -67,6 +67,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        _, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+        if "common" in bound.arguments:
+            bound.arguments["common"].prepare()
         app(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         _fail(" ".join(str(error).split()), 2)

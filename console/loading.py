@@ -14,10 +14,15 @@ def load_runtime(target: str, store: str | None, *, create: bool = True) -> Runt
 
     Without `create`, opening a store that does not exist raises `NotFound`.
     """
-    found = _attribute(target)
+    found = import_target(target)
     if isinstance(found, BlockingRuntime):
         found = found._behind
     if isinstance(found, Runtime):
+        if found._entered:
+            raise Invalid(
+                f"{target} is open already, since its module opens it; "
+                "name a Runtime that is not, in a module that opens none"
+            )
         if store is not None:
             found._store = store_for(store, create=create)
         elif not create and not isinstance(found._location, Store):
@@ -30,7 +35,7 @@ def load_runtime(target: str, store: str | None, *, create: bool = True) -> Runt
     return Runtime(definitions, store=store_for(store, create=create))
 
 
-def _attribute(target: str) -> object:
+def import_target(target: str) -> object:
     module, _, name = target.strip().rpartition(":")
     module = module.removeprefix("./").removesuffix(".py").replace("/", ".")
     if not name.isidentifier() or not all(module.split(".")):

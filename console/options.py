@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import signal
 import sys
@@ -12,10 +13,12 @@ from typing import Annotated, Any, BinaryIO
 import attrs
 from cyclopts import CycloptsError, Parameter
 
-from perdure import Invalid, NotFound, Runtime
-from perdure.console.borrowing import client, prepare_to_write
+from perdure import Invalid, NotFound, Runtime, Unavailable
+from perdure.console.borrowing import client, import_app, prepare_to_write
 from perdure.console.notation import parse_json
 from perdure.core.checks import MAX_VALUE_BYTES
+
+_LOGGER = logging.getLogger("perdure")
 
 RunId = Annotated[str, Parameter(help="The run's id.")]
 Value = Annotated[
@@ -40,9 +43,16 @@ class Common:
     app: AppOption = None
     json: Annotated[bool, Parameter(help="Print JSON, for programs.")] = False
 
+    def prepare(self) -> None:
+        """Before the command's event loop runs, since an application may run its own as it is imported."""
+        if self.app:
+            import_app(self.app)
+
     @contextlib.asynccontextmanager
     async def connect(self, *, write: bool = False) -> AsyncIterator[Runtime]:
         async with contextlib.AsyncExitStack() as stack:
+            _LOGGER.addFilter(_not_an_outage)
+            stack.callback(_LOGGER.removeFilter, _not_an_outage)
             try:
                 runtime = await stack.enter_async_context(client(self.store, self.app, create=False))
             except NotFound as error:
@@ -53,6 +63,11 @@ class Common:
 
 
 DEFAULTS = Common()
+
+
+def _not_an_outage(record: logging.LogRecord) -> bool:
+    """The command is about to fail with the same words."""
+    return not any(isinstance(each, Unavailable) for each in record.args or ())
 
 
 def read_value(text: str, where: str) -> Any:

@@ -16,6 +16,8 @@ from perdure import Status
 # Control characters, and those that reorder or break a line.
 _ACTIVE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {"busy": "blue", "waiting": "yellow", "completed": "green", "failed": "red"}
+_WIDEST = 64
+"""A longer cell shifts the rest of its own row, and leaves the other rows as they are."""
 
 Cell = str | Text
 
@@ -64,12 +66,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     used = [index for index, column in enumerate(zip(*table, strict=True)) if any(column)]
     if header:
         table.insert(0, [styled(title.upper(), "bold") for title in header])
-    widths = {index: max(cell_len(row[index].plain) for row in table) for index in used}
+    widths = {index: min(_WIDEST, max(cell_len(row[index].plain) for row in table)) for index in used}
     console = Console(soft_wrap=True)
     for row in table:
         line = Text()
         for index, width in widths.items():
-            line.append_text(row[index]).append(" " * (width - cell_len(row[index].plain) + 2))
+            line.append_text(row[index]).append(" " * (max(0, width - cell_len(row[index].plain)) + 2))
         line.rstrip()
         if console.is_terminal:
             console.print(line)

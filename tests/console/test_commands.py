@@ -287,3 +287,26 @@ def test_show_says_why_a_signal_was_passed_over(perdure, sqlite_url):
         run.signal("sure", True)
         assert run.result(timeout=60) is True
     assert "Expected `bool`, got `str`" in perdure("show", run.id).out.splitlines()[-1]
+
+
+def test_an_app_may_use_asyncio_as_it_is_imported(perdure, rt, tmp_path, monkeypatch):
+    source = (
+        "import asyncio, tests.console.shop as shop\nfound = asyncio.run(asyncio.sleep(0, shop.definitions))"
+    )
+    (tmp_path / "eager.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PERDURE_APP", "eager:found")
+    assert perdure("runs") == (0, "no runs\n", "")
+
+
+def test_a_runtime_that_its_module_has_opened_is_refused_and_left_alone(perdure, app, rt):
+    for words in ("runs", "--app"), ("worker",), ("check",):
+        assert "is open already" in complaint(perdure(*words, app(rt)))
+    assert rt.start(shop.echo, 1).result() == 1
+
+
+def test_one_long_id_does_not_widen_every_row(perdure, rt):
+    for id in "short", "x" * 512:
+        rt.start(shop.echo.options(id=id)).result()
+    _, long, short = perdure("runs").out.splitlines()
+    assert long.split()[:2] == ["x" * 512, "echo"] and len(short) < 120

@@ -164,3 +164,11 @@ def test_output_to_a_full_disk_gets_one_line(sqlite_url):
     with BlockingRuntime(store=sqlite_url), open("/dev/full", "wb") as full:
         done = subprocess.run([PERDURE, "runs"], stdout=full, stderr=subprocess.PIPE, timeout=100, **OPTIONS)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "No space left" in done.stderr
+
+
+def test_a_write_that_the_store_refuses_gets_one_line(postgres_url):
+    with BlockingRuntime(store=postgres_url):
+        pass
+    words = [PERDURE, "delete", "a", "--store", f"{postgres_url}&default_transaction_read_only=on"]
+    done = subprocess.run(words, capture_output=True, timeout=100, **OPTIONS)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "read-only" in done.stderr
