@@ -167,7 +167,7 @@ def _read(turn: Turn, mail: MailRow) -> None:
     kind = Kind(mail.kind)
     if kind in (Kind.CHILD_STARTED, Kind.CHILD_ENDED, Kind.CHILD_REFUSED):
         child = turn.effects.open.children.get(mail.entity)
-        if child is not None:
+        if child is not None and (kind is not Kind.CHILD_ENDED or _is_awaited(turn, mail, child)):
             turn.record(_child_news(turn, kind, mail, child))
     elif kind is Kind.PERMIT:
         if mail.entity in turn.actor.steps.blocked:
@@ -178,6 +178,15 @@ def _read(turn: Turn, mail: MailRow) -> None:
             Letter(reason=mail.subject or None) if mail.body == NULL else turn.codec.unpack(mail.body, LETTER)
         )
         _take(turn, kind, mail.id, letter, mail.entity)
+
+
+def _is_awaited(turn: Turn, mail: MailRow, child: ev.ChildCreated) -> bool:
+    """The children of a deleted run report to whichever run has its id now."""
+    # Without the fence, a run that was joined earlier in this turn has not taken the child's place yet.
+    return mail.subject == child.id or any(
+        type(event) is ev.ChildStarted and (event.entity, event.id) == (mail.entity, mail.subject)
+        for event in turn.events
+    )
 
 
 def _child_news(turn: Turn, kind: Kind, mail: MailRow, child: ev.ChildCreated) -> ev.Event:

@@ -171,3 +171,31 @@ async def test_a_run_that_awaits_itself_fails_and_does_not_hang(options):
     error = await Stage().failure(narcissus.options(**options))
     assert type(error.__cause__) is Duplicate
     assert "itself" in str(error)
+
+
+@workflow
+async def stubborn(name: str) -> str:
+    try:
+        return await hold(name)
+    except asyncio.CancelledError:
+        return await hold(f"{name} clean-up")
+
+
+@workflow
+async def asks(name: str) -> str:
+    return await stubborn.options(id=name)(name)
+
+
+async def test_a_run_never_gets_the_result_of_a_child_of_a_deleted_run_with_its_id(store_url):
+    stage = Stage(store_url)
+    async with stage.running(asks.options(id="order"), "old", beside=[stubborn]) as old:
+        await stage.sees("old")
+        await old.cancel()
+        await stage.sees("old clean-up")
+        await old.delete()
+        new = await stage.rt.start(asks.options(id="order"), "new")
+        await stage.sees("new")
+        stage.open("old clean-up")
+        await reaches(stage.rt.get("old"), "completed")
+        stage.open("new")
+        assert await new.result() == "new"
