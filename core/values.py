@@ -1,5 +1,6 @@
 """Users' values to JSON and back, by their annotations. What would come back changed is refused."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -22,7 +23,9 @@ from perdure.core.errors import Invalid
 NULL = Raw(b"null")
 _ATOMS = frozenset({str, int, bool, type(None)})
 _TAG = "$type"
-"""Names the member of a union, only where the fields alone would suggest another."""
+"""Names the member of a union, only where the JSON alone could be taken for another."""
+_CONTENT = "$value"
+"""Stands beside the tag, for a member whose JSON is no object."""
 
 
 def _is_model(kind: object) -> bool:
@@ -61,6 +64,7 @@ class Shape:
 
     def __init__(self, annotation: Any) -> None:
         self._members: dict[str, Shape] = {}
+        self._class = typing.get_origin(annotation) or annotation
         self._atom = annotation if annotation in (int, str, bool, type(None)) else None
         try:
             self._decode = msgspec.json.Decoder(annotation, dec_hook=_decode_other).decode
@@ -80,9 +84,8 @@ class Shape:
         data = _to_json(value, where)
         if type(value) is self._atom:
             return Raw(data)
-        member = self._members and type(value).__name__ in self._members and data.startswith(b"{")
-        if member and type(self.decode(data, where)) is not type(value):
-            data = _to_json({**msgspec.json.decode(data), _TAG: type(value).__name__}, where)
+        if self._members:
+            data = self._tagged(value, data, where)
         try:
             copy = self.decode(data, where)
         except Invalid:
@@ -99,20 +102,38 @@ class Shape:
             complaint = " ".join(str(error).split())  # pydantic's has several lines
             raise Invalid(f"{where} does not fit its type: {complaint}") from None
 
+    def _tagged(self, value: Any, data: bytes, where: str) -> bytes:
+        kinds = type(value).__mro__ if isinstance(value, PurePath) else (type(value),)
+        own = [name for name, member in self._members.items() if member._class in kinds]
+        if len(own) != 1:
+            return data
+        plain = msgspec.json.decode(data)
+        with contextlib.suppress(Exception):  # the decoding that follows says what is wrong
+            if list(self._likeliest(data, plain)) == own:
+                return data
+        return _to_json({**(plain if isinstance(plain, dict) else {_CONTENT: plain}), _TAG: own[0]}, where)
+
     def _decode_member(self, data: Any) -> Any:
         plain = msgspec.json.decode(data)
         if isinstance(plain, dict) and (tagged := self._members.get(str(plain.pop(_TAG, "")))):
-            return tagged._decode(_encode(plain))
-        fits, complaints = [], []
+            return tagged._decode(_encode(plain[_CONTENT] if plain.keys() == {_CONTENT} else plain))
+        return next(iter(self._likeliest(data, plain).values()))
+
+    def _likeliest(self, data: Any, plain: Any) -> dict[str, Any]:
+        """What each of the members that fit best makes of the JSON. Text stays text, and no field is lost."""
+        fits, complaints = {}, []
         for name, member in self._members.items():
             try:
-                fits.append(member._decode(data))
+                fits[name] = member._decode(data)
             except ValueError as error:
                 complaints.append(f"as {name}: {error}")
         if not fits:
             raise ValueError("; ".join(complaints))
         keys = set(plain) if isinstance(plain, dict) else set()
-        return min(fits, key=lambda fit: len(keys - set(_fields(fit) or keys)))
+        ranks = {
+            name: (type(fit) is not str, len(keys - set(_fields(fit) or keys))) for name, fit in fits.items()
+        }
+        return {name: fit for name, fit in fits.items() if ranks[name] == min(ranks.values())}
 
 
 def _type_info(annotation: Any) -> object:
@@ -121,12 +142,17 @@ def _type_info(annotation: Any) -> object:
 
 def shape_of(annotation: Any) -> Shape:
     try:
-        return _cached_shape(annotation)
+        return _cached_shape(annotation, typing.get_args(annotation))
     except TypeError:  # unhashable
         return Shape(annotation)
 
 
-_cached_shape = functools.lru_cache(maxsize=1024)(Shape)
+@functools.lru_cache(maxsize=1024)
+def _cached_shape(annotation: Any, members: tuple[Any, ...]) -> Shape:
+    """`A | B` equals `B | A`, so the members are part of the key."""
+    return Shape(annotation)
+
+
 PLAIN = Shape(Any)
 
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import itertools
 import math
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -20,7 +21,7 @@ from hypothesis import strategies as st
 
 from perdure import Invalid
 from perdure.core.checks import MAX_VALUE_BYTES
-from perdure.core.values import shape_of
+from perdure.core.values import Shape, shape_of
 
 
 class Colour(enum.Enum):
@@ -284,3 +285,28 @@ def test_an_unannotated_value_is_never_changed_in_silence(value):
     except Invalid:
         return
     assert repr(copy) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("abcd", b"abcd"),
+        ("https://example.com/", Path("a")),
+        ("007", Decimal("7")),
+        ("red", Colour.RED),
+        ("2020-01-01", date(2020, 1, 1)),
+        ([1, 1], {1}),
+        (Cat("Tom"), Dog("Tom")),
+    ],
+)
+def test_a_union_keeps_the_member_in_whichever_order_it_is_written_and_read(one, other):
+    first, second = type(one), Path if isinstance(other, Path) else type(other)
+    shapes = Shape(first | second), Shape(second | first)
+    for value, writer, reader in itertools.product((one, other), shapes, shapes):
+        copy = reader.decode(writer.encode(value, "it"), "it")
+        assert (type(copy), copy) == (type(value), value)
+
+
+def test_plain_json_that_fits_two_members_becomes_the_one_written_first():
+    assert copy_of({"name": "Tom"}, Cat | Dog) == Cat("Tom")
+    assert copy_of({"name": "Tom"}, Dog | Cat) == Dog("Tom")
