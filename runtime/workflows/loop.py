@@ -211,8 +211,10 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         elif self._tasks:
             _refuse_address_order(coro)
         task = Task.__new__(Task)
-        self._count = task.number = self._count + 1
+        # asyncio files it in one set with the tasks of all other runs, whose numbers are the same as its own.
+        task.number = id(task) >> 4
         Task.__init__(task, coro, loop=self, name=name, context=context)
+        self._count = task.number = self._count + 1
         self._tasks.append(task)
         self._prune()
         return task

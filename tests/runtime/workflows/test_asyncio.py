@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import math
+import weakref
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -317,3 +318,21 @@ async def test_an_async_generator_left_open_is_closed_inside_the_run():
 async def test_the_functions_of_a_body_say_so_when_called_elsewhere(call):
     with pytest.raises(Invalid, match="only in a workflow's body"):
         await call()
+
+
+async def test_the_tasks_of_different_runs_do_not_collide_in_asyncios_set_of_all_tasks():
+    """One hash for them all would make each new task cost a comparison with every loaded run."""
+    tasks = []
+
+    @workflow
+    async def parked() -> None:
+        tasks.append(asyncio.current_task())
+        await receive("never")
+
+    async with Stage().runtime(parked) as rt:
+        for _ in range(20):
+            await waits_on(await rt.start(parked), "signal never")
+        # A weak reference keeps the hash under which it was filed.
+        filed = [hash(ref) for task in tasks for ref in weakref.getweakrefs(task)]
+        assert len(set(filed)) == len(filed)
+        assert {hash(task) for task in tasks} == {1}
