@@ -196,7 +196,7 @@ class Node:
         mine = row is not None and row.owner == self.id and not self.stopped
         if actor is not None:
             if row is not None and mine:
-                actor.born(row.seq)
+                actor.born(row)
             else:
                 actor.leave()
         elif request.owner is not None:

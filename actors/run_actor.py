@@ -49,16 +49,16 @@ class Phase(Enum):
 class RunActor:
     __slots__ = (
         "_divergences", "_in_flight", "_inbox", "_inbox_read", "_knocked", "_poked", "_published", "_replica",
-        "_setbacks", "_stored", "_timer", "_unsure", "attributes", "awaiting", "definition", "direct",
-        "epoch", "id", "labels", "machine", "mailbox", "node", "parent", "phase", "secret", "seq", "steps",
-        "tail",
+        "_setbacks", "_stored", "_timer", "_unsure", "attributes", "awaiting", "created_at", "definition",
+        "direct", "epoch", "id", "labels", "machine", "mailbox", "node", "parent", "phase", "secret", "seq",
+        "steps", "tail",
     )  # fmt: skip
 
     def __init__(self, node: "Node", row: RunRow, definition: Definition) -> None:
         self.node, self.definition = node, definition
         self.id, self.seq, self.epoch, self.machine = row.id, row.seq, row.epoch, row.machine
         self.labels, self.parent, self.attributes = row.labels, row.parent, row.attributes
-        self.secret = ""
+        self.created_at, self.secret = row.created_at, ""
         self.phase = Phase.LOADING
         self.mailbox = Mailbox()
         self.steps = Steps(node)
@@ -124,11 +124,12 @@ class RunActor:
             self._stored, self._inbox_read, self._knocked = stored, False, False
             self._resume()
 
-    def born(self, seq: int) -> None:
+    def born(self, row: RunRow) -> None:
         """Its start has committed, which its first turn did not wait for."""
-        self.seq = self.tail.seq = seq
+        self.seq = self.tail.seq = row.seq
+        self.created_at = row.created_at
         if self._stored is not None:
-            self._stored.row.seq = seq
+            self._stored.row.seq = row.seq
 
     def _owns(self, row: RunRow) -> bool:
         return (row.seq, row.owner, row.epoch) == (self.seq, self.node.id, self.epoch)

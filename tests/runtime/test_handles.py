@@ -1,6 +1,7 @@
 """What a handle shows of a run, and does to it."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import httpx
@@ -204,3 +205,25 @@ def test_a_worker_whose_lease_has_ended_is_not_shown_as_the_owner():
         assert (await run.info()).owner is None
 
     sim.run(scenario, [idle], nodes=1)
+
+
+async def test_an_id_is_free_after_a_forced_cancel_and_a_delete_that_its_worker_has_not_seen(sqlite_url):
+    @workflow
+    async def echo(name: str) -> str:
+        return await hold(name)
+
+    async def replace():
+        async with stage.runtime(echo, worker=False) as client:
+            await client.get("job").cancel(force=True)
+            await client.get("job").delete()
+            await client.start(echo.options(id="job"), "new")
+
+    stage = Stage(sqlite_url)
+    async with stage.runtime(echo) as worker:
+        await worker.start(echo.options(id="job"), "old")
+        await stage.sees("old")
+        with ThreadPoolExecutor() as pool:
+            pool.submit(asyncio.run, replace()).result()  # keeps the worker's loop meanwhile
+        await stage.sees("old interrupted", "new")
+        stage.open("new")
+        assert await worker.get("job").result() == "new"
