@@ -67,7 +67,7 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
         failure.args = [Field(PLAIN.encode(_clip(error.message), "a message"))]
         failure.members = [capture(member, depth + 1) for member in error.exceptions]
     elif error.args != (message,):
-        with contextlib.suppress(Invalid):
+        with contextlib.suppress(Exception):
             failure.args = [_store(argument, None) for argument in error.args]
     hints, room = _hints(type(error)), MAX_VALUE_BYTES
     for name, value in _fields_of(error):
@@ -76,7 +76,7 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
             if len(field.value) > room:
                 raise Invalid("the exception's fields together are too large")
             failure.fields[name], room = field, room - len(field.value)
-        except Invalid as why:
+        except Exception as why:  # reading a lazy object runs its code
             failure.missing[name] = printable(str(why))
     if error.__cause__ is not None and depth < _MAX_CHAIN:
         failure.cause = capture(error.__cause__, depth + 1)
@@ -188,7 +188,7 @@ def _load(field: Field, hint: Shape | None) -> Any:
 def _hints(kind: type[Any]) -> dict[str, Shape]:
     shapes = {}
     for annotated in (kind.__init__, kind):
-        with contextlib.suppress(NameError, TypeError, Invalid):
+        with contextlib.suppress(Exception):  # an annotation in quotes may be anything
             shapes.update({name: shape_of(hint) for name, hint in typing.get_type_hints(annotated).items()})
     return shapes
 

@@ -1,5 +1,6 @@
 """An exception is stored as a record, and comes back as its own type with its own fields."""
 
+import collections
 import dataclasses
 import json
 import subprocess
@@ -167,3 +168,32 @@ def test_an_except_clause_catches_exactly_these(base, names):
         name for name, each in vars(perdure).items() if isinstance(each, type) and issubclass(each, base)
     }
     assert caught == set(names.split())
+
+
+class Described(Exception):
+    def __init__(self, status: "the server's status"):  # noqa: F722
+        self.status = status
+
+
+class Outdated(Exception):
+    status: "json.Gone"
+
+    def __init__(self, status):
+        self.status = status
+
+
+@pytest.mark.parametrize("kind", [Described, Outdated])
+def test_an_exception_whose_annotations_cannot_be_read_keeps_its_fields(kind):
+    error = rebuild(capture(kind(503)))
+    assert (type(error), error.status) == (kind, 503)
+
+
+def test_a_field_that_raises_when_it_is_read_is_left_out():
+    class Closed(collections.UserDict):
+        def keys(self):
+            raise RuntimeError("the session is closed")
+
+    error = rebuild(capture(Outdated(Closed())))
+    assert isinstance(error, Outdated)
+    with pytest.raises(AttributeError, match="the session is closed"):
+        _ = error.status
