@@ -57,7 +57,7 @@ def split(entries: Sequence[Entry], setback: Setback) -> tuple[list[Entry], list
 
 def _survives(event: Event, setback: Setback) -> bool:
     if not event.entity:
-        return isinstance(event, ev.HookReceived | ev.RunRetried | ev.RunStarted | ev.AttrSet)
+        return isinstance(event, ev.HookReceived | ev.RunRetried | ev.RunStarted | ev.AttrSet | ev.PatchTaken)
     return event.entity <= setback.entities and not isinstance(event, _UNDONE + _CLOSED)
 
 

@@ -14,6 +14,7 @@ from perdure import (
     WaitTimeout,
     WrongState,
     current,
+    patched,
     receive,
     resource,
     step,
@@ -80,6 +81,24 @@ async def test_the_failed_step_gets_fresh_attempts_and_keeps_its_idempotency_key
         await failure_of(run)
     attempts, keys = zip(*stage.done, strict=True)
     assert (attempts, len(set(keys))) == ((1, 2, 1, 2), 1)
+
+
+async def test_a_retry_keeps_a_patch_that_was_recorded_in_the_turn_of_the_failure():
+    stage = broken("memory://", "body")
+
+    @workflow
+    async def upgraded() -> str:
+        work = asyncio.create_task(do("new" if patched("change") else "old"))
+        await receive("go")
+        if "body" in stage.broken:
+            raise KeyError("a mistake")
+        return await work
+
+    async with stage.running(upgraded.options(signal=("go", None))) as run:
+        await failure_of(run)
+        stage.broken.clear()
+        await run.retry()
+        assert await run.result() == "new"
 
 
 async def test_only_a_failed_run_can_be_retried():
