@@ -193,7 +193,9 @@ class Calls:
         if consumer is None:
             return False
         if consumer.recorded:
-            if not consumer.take(event, replayer):
+            # If the body has not given it up, nothing would ever wake the body again.
+            unasked = type(event) is consumer.cancellation and not consumer.abandoned
+            if unasked or not consumer.take(event, replayer):
                 return False
         elif consumer.matches(event):
             consumer.recorded = True

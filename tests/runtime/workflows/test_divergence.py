@@ -284,3 +284,25 @@ def test_sets_of_tasks_replay_in_a_new_process_and_sets_of_strings_never_swap_re
     process("begin", "1")
     right = "aAbBcCdDeEfFgGhHiIjJ"
     assert process("finish", "2") == [right, right, "CorruptedLog"]
+
+
+@pytest.mark.parametrize("call", [lambda: hold("work"), lambda: asyncio.sleep(3600)], ids=["step", "sleep"])
+async def test_code_that_awaits_what_the_log_shows_cancelled_diverges_and_does_not_hang(call):
+    def version(gives_up):
+        @workflow(name="flow")
+        async def body() -> None:
+            task = asyncio.create_task(call())
+            await do("beside")
+            if gives_up:
+                task.cancel()
+            await asyncio.wait([task])
+            await receive("go")
+
+        return body
+
+    stage = Stage()
+    await parked(stage, version(gives_up=True))
+    async with stage.resumed(version(gives_up=False)) as run:
+        error = await failure_of(run)
+    assert isinstance(error.__cause__, CorruptedLog)
+    assert "_cancelled" in str(error)
