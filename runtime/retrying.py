@@ -53,8 +53,14 @@ async def _plan(node: Node, stored: Stored, force: bool) -> list[Revival]:
     revivals = []
     for child in children.values():
         found = await node.storage.read(Log(child))
-        if found is not None and found.row.parent == row.id and _can_be_revived(node, found):
+        if found is None or found.row.parent != row.id:
+            continue
+        if _can_be_revived(node, found):
             revivals += await _plan(node, found, force)
+        elif getattr(ending, "setback", None) and not (found.row.status.finished or force or row.machine):
+            raise WrongState(
+                f"run {row.id!r} cancelled its child {child!r}, which has not ended yet; retry once it has"
+            )
     now = node.host.now()
     started = next((event for event in log if isinstance(event, ev.RunStarted)), None)
     deadline = now + (started.deadline - started.at) if started is not None and started.deadline else None

@@ -348,3 +348,34 @@ async def test_a_timeout_around_the_failed_step_has_not_run_out_by_a_late_retry(
     async with stage.resumed(bounded) as run:
         await run.retry()
         assert await run.result() == "weak"
+
+
+async def test_a_retry_is_refused_while_a_child_that_the_failure_cancelled_is_cleaning_up():
+    @workflow
+    async def sibling() -> str:
+        try:
+            return await hold("work")
+        except asyncio.CancelledError:
+            await hold("clean-up")
+            raise
+
+    @workflow
+    async def both() -> str:
+        work = asyncio.create_task(sibling.options(id="sibling")())
+        await hold("first")
+        await fragile("second")
+        return await work
+
+    stage = broken("memory://", "second")
+    async with stage.running(both, beside=[sibling]) as run:
+        await stage.sees("work")
+        stage.open("first")
+        await failure_of(run)
+        stage.broken.clear()
+        await stage.sees("clean-up")
+        with pytest.raises(WrongState, match="child 'sibling'"):
+            await run.retry()
+        stage.open("clean-up", "work")
+        await reaches(stage.rt.get("sibling"), "cancelled")
+        await run.retry(force=True)
+        assert await run.result() == "work"
