@@ -17,7 +17,8 @@ logger = logging.getLogger("perdure")
 
 MAX_ROUNDS = 1_000_000
 """Passes over the ready queue for one event, after which the body is taken to be spinning."""
-_UNLOAD_TRIES = 50
+_UNLOAD_TRIES = 1000
+"""Each await of a clean-up takes one, and an exit stack may hold hundreds."""
 _UNLOAD_ROUNDS = 200
 
 

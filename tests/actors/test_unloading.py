@@ -129,3 +129,20 @@ async def test_the_timers_of_unloaded_runs_fire(store_url):
         runs = await asyncio.gather(*(rt.start(naps, number) for number in range(10)))
         assert [await run.result() for run in runs] == list(range(10))
     assert len(stage.done) == 10
+
+
+async def test_a_body_with_hundreds_of_compensations_is_unwound_to_its_end():
+    unwound = []
+
+    @workflow
+    async def saga() -> None:
+        async with contextlib.AsyncExitStack() as undo:
+            undo.callback(unwound.append, True)
+            for _ in range(300):
+                undo.push_async_callback(do, "refund")
+            await receive("never")
+
+    stage = Stage()
+    async with stage.running(saga) as run:
+        await waits_on(run, "signal never")
+    assert (unwound, stage.done) == ([True], [])
