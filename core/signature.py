@@ -37,16 +37,19 @@ class Signature:
         function = self._function
         while isinstance(function, functools.partial):
             function = function.func
+        if not (inspect.isroutine(function) or inspect.isclass(function) or hasattr(function, "__wrapped__")):
+            function = type(function).__call__
         try:
             return typing.get_type_hints(function, include_extras=True)
-        except (NameError, TypeError) as error:
+        except (NameError, TypeError, AttributeError, SyntaxError) as error:
             raise Invalid(
                 f"the annotations of {self.title} cannot be read: {error}; define its types at module level"
             ) from None
 
     @functools.cached_property
     def result(self) -> Shape:
-        return shape_of(self.hints.get("return", Any))
+        hint = self.hints.get("return", Any)
+        return shape_of(type(None) if hint in (typing.NoReturn, typing.Never) else hint)
 
     @functools.cached_property
     def parameters(self) -> dict[str, tuple[Shape, str]]:
