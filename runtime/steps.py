@@ -4,8 +4,9 @@ import asyncio
 import copy
 import functools
 import inspect
+import types
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 from msgspec import Raw
 
@@ -20,6 +21,7 @@ from perdure.limits import Limit, Rate, check_limits, gates
 from perdure.workflows.loop import WorkflowLoop
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
@@ -58,6 +60,21 @@ class Step(Generic[P, R_co]):
         if type(loop) is WorkflowLoop:
             return loop.replayer.call_step(self, args, kwargs)
         return context.run_directly(self.name, self._function, self._is_async, args, kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Step[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> "Step[Q, R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a method it is bound to its instance, which is no argument and is not stored."""
+        if instance is None or not inspect.isfunction(self._function):
+            return self
+        bound = copy.copy(self)
+        bound._function = types.MethodType(self._function, instance)
+        bound._signature = Signature(bound._function, self._signature.title)
+        return bound
 
     def options(
         self,

@@ -383,3 +383,20 @@ def generator():
 def test_a_wrong_definition_is_refused_where_it_is_written(define, complaint):
     with pytest.raises(Invalid, match=complaint):
         define()
+
+
+async def test_a_method_is_a_step_of_its_instance():
+    class Till:
+        def __init__(self, fee):
+            self.fee = fee
+
+        @step(retry=ONCE)
+        async def total(self, price: Decimal) -> Decimal:
+            return price + self.fee
+
+    @workflow
+    async def totals() -> list[Decimal]:
+        return [await Till(fee).total(Decimal("1.10")) for fee in (1, 2)]
+
+    assert await Stage().result(totals) == [Decimal("2.10"), Decimal("3.10")]
+    assert await Till(3).total(Decimal(1)) == 4
