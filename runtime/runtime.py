@@ -170,7 +170,7 @@ class Runtime:
         proceed: Callable[[Start], Awaitable[Run[Any]]] = self._create
         for plugin in reversed(self._plugins):
             if plugin.around_start is not None:
-                proceed = functools.partial(_around, plugin.around_start, proceed)
+                proceed = functools.partial(_around, plugin, proceed)
         return await proceed(start)
 
     async def definition(self, name: str) -> Startable:
@@ -364,9 +364,11 @@ class Runtime:
             await outcome
 
 
-async def _around(
-    around: Callable[[Start, Callable[[Start], Awaitable[Run[Any]]]], Awaitable[Run[Any]]],
-    proceed: Callable[[Start], Awaitable[Run[Any]]],
-    start: Start,
-) -> Run[Any]:
-    return await around(start, proceed)
+async def _around(plugin: Plugin, proceed: Callable[[Start], Awaitable[Run[Any]]], start: Start) -> Run[Any]:
+    assert plugin.around_start is not None
+    run = await plugin.around_start(start, proceed)
+    if not isinstance(run, Run):
+        raise Invalid(
+            f"around_start of plugin {plugin.name!r} returned {run!r:.100}; it must return what proceed does"
+        )
+    return run

@@ -205,3 +205,15 @@ async def test_an_ending_forced_while_no_worker_is_up_reaches_the_next_one(durab
     async with rt:
         await eventually(lambda: heard)
     assert [(info.id, info.status) for info in heard] == [("parked", "cancelled")]
+
+
+async def test_an_around_start_that_forgets_to_return_the_run_is_named():
+    @workflow
+    async def nothing() -> None: ...
+
+    async def forgetful(start, proceed):
+        await proceed(start)
+
+    async with Runtime([nothing], store="memory://", plugins=[Plugin("audit", around_start=forgetful)]) as rt:
+        with pytest.raises(Invalid, match="around_start of plugin 'audit' returned None"):
+            await rt.start(nothing)
