@@ -104,6 +104,8 @@ class Origin(msgspec.Struct):
     settled: int
     """Events up to this position have been reacted to before."""
     snapshot: Raw | None
+    recalled: Sequence[Entry] = ()
+    """Events from before the snapshot, back to `Behaviour.recall` at least."""
 
 
 class Behaviour(Protocol):
@@ -118,6 +120,10 @@ class Behaviour(Protocol):
     @property
     def full(self) -> bool:
         """Whether requests that would queue should stay in the mailbox for now."""
+
+    @property
+    def recall(self) -> int:
+        """The position of the oldest event that its snapshot relies on, or 0."""
 
     def apply(self, event: Event, position: int) -> bool:
         """False if the event is an inert copy. Raises `Divergence`."""

@@ -67,18 +67,22 @@ class Replica:
     def __init__(self, definition: Definition, stored: Stored, codec: Codec) -> None:
         row, events = stored.row, events_of(stored.log, codec)
         snapshot = None if row.snapshot == NULL else codec.unpack(row.snapshot, _SNAPSHOT)
-        entries: list[Entry] = (
-            list(enumerate(events, row.settled + 1)) if snapshot else history.effective(events)
-        )
+        entries: list[Entry]
+        recalled: list[Entry] = []
+        if snapshot:
+            entries = list(enumerate(events, row.head - len(events) + 1))
+            before = len(events) - (row.head - row.settled)
+            recalled, entries = entries[:before], entries[before:]
+        else:
+            entries = history.effective(events)
         self.head = row.head
         """The position of the last event applied, once the replay has ended."""
         self.at = events[-1].at if events else 0.0
         self.retried = RunRetried in map(type, events[len(events) - (row.head - row.settled) :])
         self.effects = Effects(snapshot.effects if snapshot else None)
         self.document = document_of(stored.data, codec)
-        origin = Origin(
-            row.id, row.parent, self.document, entries, row.settled, snapshot.behaviour if snapshot else None
-        )
+        state = snapshot.behaviour if snapshot else None
+        origin = Origin(row.id, row.parent, self.document, entries, row.settled, state, recalled)
         self.behaviour = definition._behave(origin)
         self._unapplied = iter(entries)
 

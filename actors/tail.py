@@ -51,6 +51,7 @@ class Tail:
             request.settled = 0 if restarts else replica.head + (turn.ending is not None)
         if turn.actor.machine:
             request.state, request.snapshot = behaviour.state, replica.snapshot(codec)
+            request.recall = behaviour.recall
         if turn.ending is not None:
             self._mark_ending(request, turn.ending, len(turn.events))
         elif waiting_on:
@@ -61,7 +62,7 @@ class Tail:
         """An append that ends the run with no turn of its behaviour."""
         entries = [] if written else [(1, self._node.codec.pack([ending]))]
         request = self._append(entries, [], Status.BUSY, None)
-        request.snapshot, request.state = row.snapshot, row.state
+        request.snapshot, request.recall, request.state = row.snapshot, row.recall, row.state
         self._mark_ending(request, ending, len(entries))
         return request
 

@@ -230,6 +230,8 @@ class TransitionAccepted(Event):
     name: str
     message: str
     queued: bool = False
+    queued_as: Raw = NULL
+    """In a long line, the request itself, which the snapshot then leaves out."""
 
 
 class TransitionStarted(Event):
@@ -247,6 +249,8 @@ class MachineRested(Event):
 
 class UpdateAccepted(Event):
     message: str
+    queued_as: Raw = NULL
+    """In a long line, the request itself, which the snapshot then leaves out."""
 
 
 class DataPublished(Event):

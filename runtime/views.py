@@ -74,7 +74,7 @@ class Event:
         """Its other fields, as plain JSON."""
         event = self._event
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(event))
-        for hidden in ("type", "entity", "at", "secret"):
+        for hidden in ("type", "entity", "at", "secret", "queued_as"):
             data.pop(hidden, None)
         if isinstance(event, ev.StepCompleted | ev.RunCompleted | ev.ChildCompleted):
             data.setdefault("result", None)

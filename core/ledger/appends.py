@@ -91,7 +91,7 @@ async def _conflict(tx: Transaction, row: RunRow, extras: Extras) -> Refused | N
 
 def _take_state(tx: Transaction, row: RunRow, request: Append) -> None:
     row.status, row.state, row.orphaned = request.status, request.state, False
-    row.summary, row.snapshot = request.summary, request.snapshot
+    row.summary, row.snapshot, row.recall = request.summary, request.snapshot, request.recall
     if request.taken > row.taken:
         mail.remove(tx, row, request.taken)
     row.knocked = row.mailed > row.taken

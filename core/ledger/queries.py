@@ -67,9 +67,9 @@ async def _load_logs(tables: Tables, found: dict[int, Stored]) -> None:
             continue
         if row.snapshot == NULL:
             whole.append(seq)
-        elif row.head > row.settled:
+        elif row.head >= (first := row.recall or row.settled + 1):
             run.log = await tables.find(
-                t.LOG, ("run", "=", seq), ("position", ">", row.settled), order=("position",)
+                t.LOG, ("run", "=", seq), ("position", ">=", first), order=("position",)
             )
         if row.data is not None:
             run.data = await _chain(tables, seq, row.data.base, row.data.latest)

@@ -77,6 +77,8 @@ class RunRow(Struct, omit_defaults=True, gc=False):
     data: DataHead | None = None
     summary: Raw = NULL
     snapshot: Raw = NULL
+    recall: int = 0
+    """The position of the oldest event that the snapshot relies on, if any."""
 
 
 class Summary(Struct, omit_defaults=True):

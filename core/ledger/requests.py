@@ -207,6 +207,7 @@ class Append(Request[Appended | Refused]):
     summary: Raw = NULL
     state: str | None = None
     snapshot: Raw = NULL
+    recall: int = 0
     finish: Finish | None = None
     extras: Extras | None = None
 

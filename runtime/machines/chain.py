@@ -11,7 +11,7 @@ from perdure.core import events as ev
 from perdure.core.errors import Error, Invalid, RunTimeout, WrongState
 from perdure.core.failures import Failure, capture, rebuild
 from perdure.core.values import NULL
-from perdure.machines import judging, tasks
+from perdure.machines import backlog, judging, tasks
 from perdure.machines.outbox import Outbox, answer_of
 from perdure.machines.parts import Catch, State, Task
 from perdure.machines.place import Flight, OpenSubflow, Place, Queued, Stage, Stopping, Work
@@ -356,7 +356,7 @@ class Chain:
         place.stopping = Stopping(how, reason, self._here(), Work(listed))
         for request in [each for each in place.updates if not each.letter.wait]:
             self._store_delta(request)  # its sender has been told that it was accepted
-        place.updates = [each for each in place.updates if each.letter.wait]
+        place.updates = backlog.only(place.updates, lambda each: each.letter.wait)
 
     def _close(self, stopping: Stopping) -> bool:
         if not self._work(stopping.work):
@@ -394,7 +394,7 @@ class Chain:
             self.say(Reply(place.update[0].message, answer_of(unfinished)))
             place.update[0].letter.wait = False
         place.resters, place.sends = [], []
-        place.updates = [each for each in place.updates if not each.letter.wait]
+        place.updates = backlog.only(place.updates, lambda each: not each.letter.wait)
 
     def finished(self) -> WrongState:
         status = "being stopped" if self.ending is None else ev.ENDINGS[type(self.ending)]

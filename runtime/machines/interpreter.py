@@ -12,7 +12,7 @@ from perdure.core.checks import MAX_VALUE_BYTES
 from perdure.core.errors import Busy, Duplicate, Error, Invalid, WrongState
 from perdure.core.failures import capture
 from perdure.core.ledger.requests import Gate, Kind
-from perdure.machines import tasks
+from perdure.machines import backlog, tasks
 from perdure.machines.admission import ADMISSION, EVENT_REQUESTS, Mode, Verdict, mode_of, request_of
 from perdure.machines.chain import Chain
 from perdure.machines.outbox import answer_of
@@ -23,13 +23,14 @@ if TYPE_CHECKING:
     from perdure.machines.definition import Machine
 
 MAX_QUEUED = 1000
-"""Past this, callers on this node wait in the mailbox, since the queues are part of every snapshot."""
+"""Past this, callers on this node wait in the mailbox, since a load reads the whole of both lines."""
 
 
 class Interpreter:
     def __init__(self, machine: "Machine", origin: Origin) -> None:
         self._machine = machine
         self._place = Place() if origin.snapshot is None else PLACE.decode(origin.snapshot)
+        backlog.restore(self._place, origin.recalled)
         self._chain = Chain(machine, self._place, origin)
         self._chain.position = origin.settled
         self._check_fit()
@@ -47,6 +48,10 @@ class Interpreter:
         return len(self._place.updates) + len(self._place.sends) >= MAX_QUEUED
 
     @property
+    def recall(self) -> int:
+        return backlog.recall(self._place)
+
+    @property
     def _mode(self) -> Mode:
         return mode_of(self._place, ended=self._chain.ending is not None)
 
@@ -57,6 +62,8 @@ class Interpreter:
         if request is None:
             if isinstance(event, ev.RunCreated):
                 place.secret = event.secret
+            elif isinstance(event, backlog.Accepted):
+                backlog.recorded(place, event, position)
             elif (
                 isinstance(event, ev.ChildStarted) and place.subflow and place.subflow.entity == event.entity
             ):
@@ -131,8 +138,10 @@ class Interpreter:
             case Verdict.TAKE:
                 return chain.send(request, accepted=False)
             case Verdict.QUEUE:
-                self._place.sends.append(request)
-                chain.say(ev.TransitionAccepted(letter.name or "", request.message, queued=True))
+                held = backlog.join(self._place.sends, request)
+                chain.say(
+                    ev.TransitionAccepted(letter.name or "", request.message, queued=True, queued_as=held)
+                )
                 return None
             case Verdict.BESIDE:
                 return self._publish(letter) if kind is Kind.PUBLISH else self._accept_update(request)
@@ -163,8 +172,7 @@ class Interpreter:
                 document.preview(delta, check)
             except Invalid:  # it may build on the updates that are ahead of it
                 document.preview(delta, check, after=[each.letter.payload for each in line])
-        line.append(request)
-        self._chain.say(ev.UpdateAccepted(request.message))
+        self._chain.say(ev.UpdateAccepted(request.message, backlog.join(line, request)))
         return None
 
     def _publish(self, letter: Letter) -> Answer:
@@ -207,7 +215,7 @@ class Interpreter:
         ]
 
     def snapshot(self) -> Raw:
-        return Raw(msgspec.json.encode(self._place))
+        return Raw(msgspec.json.encode(backlog.shortened(self._place)))
 
     def close(self) -> None:
         """Nothing of a machine is alive between turns."""

@@ -40,10 +40,12 @@ class Flight(msgspec.Struct, omit_defaults=True):
     """A `Catch` began it."""
 
 
-class Queued(msgspec.Struct):
+class Queued(msgspec.Struct, omit_defaults=True):
     message: str
     letter: Letter
     arrival: int
+    position: int = 0
+    """Of the event that holds it, where the snapshot does not."""
 
 
 class Stopping(msgspec.Struct):
@@ -79,6 +81,8 @@ class Place(msgspec.Struct, omit_defaults=True):
 
     update: tuple[Queued, Work] | None = None
     updates: list[Queued] = []
+    logged: tuple[int, int] = (0, 0)
+    """In a snapshot, the positions in the log from which `sends` and `updates` go on."""
 
     armed: bool = False
     timers: dict[int, int] = {}

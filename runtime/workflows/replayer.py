@@ -38,6 +38,7 @@ class Replayer:
     state = None
     busy = None
     full = False
+    recall = 0
 
     def __init__(self, workflow: "Workflow[..., Any]", origin: Origin) -> None:
         self.workflow, self.run = workflow, origin.run
