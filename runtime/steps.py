@@ -112,7 +112,11 @@ class Step(Generic[P, R_co]):
         self._check_args = self._check_args if check_args is None else check_args
 
     def _gates(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Gate]:
-        return gates(self._limits, f"step {self.name!r}", args, kwargs) if self._limits else []
+        if not self._limits:
+            return []
+        call = self._signature.python.bind(*args, **kwargs)
+        call.apply_defaults()
+        return gates(self._limits, f"step {self.name!r}", call.args, call.kwargs)
 
 
 def check_retry(retry: object, title: str) -> Retry | None:

@@ -288,3 +288,20 @@ async def test_a_key_that_raises_fails_the_run_by_name():
 def test_a_bad_limit_is_refused_when_it_is_declared(declare, names):
     with pytest.raises(Invalid, match=names):
         declare()
+
+
+async def test_a_step_s_key_gets_the_same_arguments_however_the_call_is_spelled():
+    seen = []
+
+    @step(concurrency=Limit(1, key=lambda *args: seen.append(args)))
+    async def fetch(tenant: str, region: str = "eu") -> None: ...
+
+    @workflow
+    async def sync() -> None:
+        await fetch("acme", "eu")
+        await fetch("acme")
+        await fetch(region="eu", tenant="acme")
+
+    async with VirtualRuntime([sync]) as rt:
+        await (await rt.start(sync)).result()
+    assert seen == [("acme", "eu")] * 3
