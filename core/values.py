@@ -71,6 +71,8 @@ class Shape:
             # Where no part is untyped, a tuple may stand for a list: the annotation said what comes back.
             self._typed = annotation is not object and "AnyType" not in repr(_type_info(annotation))
         except (TypeError, NameError) as error:
+            if typing.get_origin(annotation) is typing.Annotated:
+                annotation = typing.get_args(annotation)[0]
             if typing.get_origin(annotation) not in (typing.Union, types.UnionType):
                 raise Invalid(f"values of type {annotation!r} cannot be stored: {error}") from None
             # msgspec takes no union of several untagged classes, so each member is tried here.

@@ -233,6 +233,10 @@ def test_a_value_that_would_come_back_changed_is_refused(annotation, value, comp
         shape_of(annotation).encode(value, "the value")
 
 
+def test_a_union_of_classes_may_be_annotated():
+    assert copy_of(Dog("Rex"), Annotated[Cat | Dog, "a pet"]) == Dog("Rex")
+
+
 def test_a_union_of_classes_inside_another_type_needs_tags():
     class Paid(msgspec.Struct, tag=True): ...
 
