@@ -1,12 +1,13 @@
 """Finds the application that a command names as `MODULE:NAME`."""
 
+import contextlib
 import importlib
 import os
 import sys
 
-from perdure import BlockingRuntime, Invalid, Runtime
+from perdure import BlockingRuntime, Invalid, Runtime, lending
 from perdure.startable import Startable
-from perdure.storage import Store, store_for
+from perdure.storage import store_for
 
 
 def load_runtime(target: str, store: str | None, *, create: bool = True) -> Runtime:
@@ -14,20 +15,9 @@ def load_runtime(target: str, store: str | None, *, create: bool = True) -> Runt
 
     Without `create`, opening a store that does not exist raises `NotFound`.
     """
-    found = import_target(target)
-    if isinstance(found, BlockingRuntime):
-        found = found._behind
-    if isinstance(found, Runtime):
-        if found._entered:
-            raise Invalid(
-                f"{target} is open already, since its module opens it; "
-                "name a Runtime that is not, in a module that opens none"
-            )
-        if store is not None:
-            found._store = store_for(store, create=create)
-        elif not create and not isinstance(found._location, Store):
-            found._store = store_for(found._location, create=False)
-        return found
+    found = _import_target(target)
+    if isinstance(found, Runtime | BlockingRuntime):
+        return lending.redirected(found, target, store, create=create)
     definitions = [found] if isinstance(found, Startable) else found
     if not isinstance(definitions, list | tuple) or not definitions:
         what = "empty" if isinstance(definitions, list | tuple) else f"a {type(found).__name__}"
@@ -35,7 +25,28 @@ def load_runtime(target: str, store: str | None, *, create: bool = True) -> Runt
     return Runtime(definitions, store=store_for(store, create=create))
 
 
-def import_target(target: str) -> object:
+def load_worker(target: str, store: str | None) -> Runtime:
+    runtime = load_runtime(target, store)
+    if why := lending.why_idle(runtime):
+        raise Invalid(f"{target} has {why}, so it would run nothing; name a worker, or borrow it with --app")
+    return runtime
+
+
+def load_client(store: str | None, app: str | None, *, create: bool) -> Runtime:
+    """A runtime that runs nothing: the application's if `app` names it, else a bare one."""
+    if not app:
+        return lending.as_guest(Runtime(store=store_for(store, create=create)))
+    import_app(app)
+    return lending.as_guest(load_runtime(app, store, create=create))
+
+
+def import_app(app: str) -> None:
+    """What it prints must not get into a command's JSON."""
+    with contextlib.redirect_stdout(sys.stderr):
+        _import_target(app)
+
+
+def _import_target(target: str) -> object:
     module, _, name = target.strip().rpartition(":")
     module = module.removeprefix("./").removesuffix(".py").replace("/", ".")
     if not name.isidentifier() or not all(module.split(".")):

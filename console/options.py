@@ -14,9 +14,10 @@ import attrs
 from cyclopts import CycloptsError, Parameter
 
 from perdure import Invalid, NotFound, Runtime, Unavailable
-from perdure.console.borrowing import client, import_app, prepare_to_write
+from perdure.console.loading import import_app, load_client
 from perdure.console.notation import parse_json
 from perdure.core.checks import MAX_VALUE_BYTES
+from perdure.lending import prepare_to_write
 
 _LOGGER = logging.getLogger("perdure")
 
@@ -54,7 +55,7 @@ class Common:
             _LOGGER.addFilter(_not_an_outage)
             stack.callback(_LOGGER.removeFilter, _not_an_outage)
             try:
-                runtime = await stack.enter_async_context(client(self.store, self.app, create=False))
+                runtime = await stack.enter_async_context(load_client(self.store, self.app, create=False))
             except NotFound as error:
                 raise NotFound(f"{error}; name yours with --store or $PERDURE_STORE") from None
             if write:

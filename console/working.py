@@ -13,10 +13,10 @@ from cyclopts import Parameter
 
 from perdure import Invalid, Runtime
 from perdure.console import terminal
-from perdure.console.borrowing import client, prepare_to_write
-from perdure.console.loading import load_runtime
+from perdure.console.loading import load_client, load_worker
 from perdure.console.options import AppOption, StoreOption
 from perdure.core import checks
+from perdure.lending import prepare_to_write
 
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], Parameter(help="The least to log; `info` by default.")
@@ -29,7 +29,7 @@ def worker(target: str, /, *, store: StoreOption = None, log_level: LogLevel = "
     Args:
         target: `MODULE:NAME` of a Runtime, or of a list of workflows and machines.
     """
-    runtime = _load_worker(target, store)
+    runtime = load_worker(target, store)
     terminal.log_to_stderr(log_level)
 
     async def work(stop: asyncio.Event) -> None:
@@ -63,7 +63,7 @@ def serve(
         from perdure.console.web.server import Server, listen
     except ModuleNotFoundError:
         raise Invalid(checks.missing_extra("serve", "web")) from None
-    runtime = _load_worker(target, store) if target else client(store, app, create=True)
+    runtime = load_worker(target, store) if target else load_client(store, app, create=True)
     terminal.log_to_stderr(log_level)
     secret = secrets.token_hex(16) if token is None else token
     server = Server(create_app(runtime, token=secret))
@@ -91,14 +91,6 @@ def serve(
 
     with listen(host, port) as listener:
         asyncio.run(main(listener))
-
-
-def _load_worker(target: str, store: str | None) -> Runtime:
-    runtime = load_runtime(target, store)
-    if not runtime._worker or not runtime._registry.definitions:
-        why = "no workflows or machines" if runtime._worker else "worker=False"
-        raise Invalid(f"{target} has {why}, so it would run nothing; name a worker, or borrow it with --app")
-    return runtime
 
 
 async def _while_open(runtime: Runtime, work: Callable[[asyncio.Event], Awaitable[None]]) -> None:

@@ -26,7 +26,7 @@ from perdure.core.ledger.requests import Create, Kind
 from perdure.core.ledger.starts import clash
 from perdure.core.status import Status
 from perdure.core.values import encode_for_receiver
-from perdure.encrypted import announce_key
+from perdure.encrypted import announce_key, check_keys
 from perdure.handles import MachineRun, Run, message_id
 from perdure.machines.definition import Machine
 from perdure.performer import Performer, StandIns
@@ -92,6 +92,8 @@ class Runtime:
         self._registry = Registry()
         self._node: Node | None = None
         self._entered = False
+        self._guest = False
+        """The command line has borrowed it, so its code may not be what is deployed."""
         # The simulator and `VirtualRuntime` replace these two.
         self._new_host: Callable[[], Host] = Host
         self._stand_ins: StandIns = {}
@@ -144,8 +146,14 @@ class Runtime:
 
     async def _prepare(self, node: Node) -> None:
         """What must be in the store before anything runs."""
-        await announce_key(node)
-        await self._registry.announce(node)
+        if not self._guest:
+            await announce_key(node)
+            await self._registry.announce(node)
+            return
+        try:
+            await check_keys(node)
+        except Invalid as error:
+            raise Invalid(f"{error}, to a Runtime that you name with --app MODULE:NAME") from None
 
     async def __aexit__(self, *exc_info: object) -> None:
         if self._node is not None:
