@@ -170,9 +170,9 @@ def encode_set_fields(value: Any, where: str) -> Raw:
 
     Only pydantic records that, so of other objects an optional field that is `None` counts as not set.
     """
+    data = encode_for_receiver(value, where)
     if _is_model(type(value)):
         return encode_for_receiver(value.model_dump(mode="json", by_alias=True, exclude_unset=True), where)
-    data = encode_for_receiver(value, where)
     if _fields(value) is None or not isinstance(plain := msgspec.json.decode(data), dict):
         return data
     required = _required_fields(type(value)) if None in plain.values() else ()
@@ -252,6 +252,9 @@ def _parts(sent: Any, got: Any, typed: bool) -> typing.Iterable[tuple[Any, Any, 
     kind, alike = type(sent), type(sent) is type(got)
     if kind in (dict, list) and not isinstance(got, dict | list | tuple):
         got, alike = sent, True  # plain JSON that the annotation turned into an object or a set
+    if sent is got and _is_model(kind):  # its own class is the best guess at its receiver's
+        with contextlib.suppress(Exception):
+            got = kind.model_validate_json(bytes(_encode_other(sent)))
     if isinstance(sent, Mapping) and isinstance(got, Mapping) and (alike or typed):
         if len(sent) == len(got) and all(type(key) is str for key in sent) and sent.keys() != got.keys():
             return zip(sent, sent.values(), got.values(), strict=True)  # the annotation converted the keys

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 from perdure import Invalid
 from perdure.core.checks import MAX_VALUE_BYTES
-from perdure.core.values import Shape, shape_of
+from perdure.core.values import Shape, encode_for_receiver, encode_set_fields, shape_of
 
 
 class Colour(enum.Enum):
@@ -314,3 +314,11 @@ def test_a_union_keeps_the_member_in_whichever_order_it_is_written_and_read(one,
 def test_plain_json_that_fits_two_members_becomes_the_one_written_first():
     assert copy_of({"name": "Tom"}, Cat | Dog) == Cat("Tom")
     assert copy_of({"name": "Tom"}, Dog | Cat) == Dog("Tom")
+
+
+@pytest.mark.parametrize("encode", [encode_for_receiver, encode_set_fields])
+@pytest.mark.parametrize("wrap", [lambda login: login, lambda login: {"logins": [login]}])
+def test_a_secret_is_refused_by_a_sender_that_has_no_annotation(encode, wrap):
+    with pytest.raises(Invalid, match=r"\.password would come back as") as caught:
+        encode(wrap(Login(password="hunter2")), "the payload")
+    assert "hunter2" not in str(caught.value)
