@@ -1,28 +1,35 @@
-"""Puts off the cycle collector for the length of one batch.
+"""Spaces out the cycle collector's passes while a node is crowded.
 
-A batch makes many objects that live until the next commit. Collections in its midst would find no
-garbage, yet age those objects, and so bring on full collections that cost a quarter of the throughput.
+Each busy run holds about 75 objects, and makes no garbage cycles. At Python's own threshold the collector
+would walk over them again and again, at a cost of up to a quarter of the throughput.
 """
 
-import contextlib
+import asyncio
 import gc
-from collections.abc import Iterator
 
-_WORTH_IT = 16
-
-
-@contextlib.contextmanager
-def _paused() -> Iterator[None]:
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
+YOUNG = 50_000
+"""New objects between two passes. It also bounds the garbage that can gather meanwhile."""
+CALM = 1.0
+"""Seconds without a crowd, after which the application has its own threshold back."""
 
 
-_AS_IT_IS = contextlib.nullcontext()
+class Collector:
+    def __init__(self) -> None:
+        self._own: int | None = None
+        """The application's threshold, while this one has replaced it."""
+        self._calm: asyncio.TimerHandle | None = None
 
+    def space_out(self) -> None:
+        if 0 < (young := gc.get_threshold()[0]) < YOUNG:
+            self._own = young
+            gc.set_threshold(YOUNG)
+        if self._calm is not None:
+            self._calm.cancel()
+        self._calm = asyncio.get_running_loop().call_later(CALM, self.restore)
 
-def put_off(batch: int) -> contextlib.AbstractContextManager[None]:
-    """For a block that does not await."""
-    return _paused() if batch >= _WORTH_IT and gc.isenabled() else _AS_IT_IS
+    def restore(self) -> None:
+        if self._calm is not None:
+            self._calm.cancel()
+        if self._own is not None and gc.get_threshold()[0] == YOUNG:
+            gc.set_threshold(self._own)
+        self._own = self._calm = None

@@ -5,7 +5,6 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from perdure.actors import collector
 from perdure.actors.behaviour import Behaviour
 from perdure.actors.run_actor import RunActor
 from perdure.core.ledger.queries import Stored
@@ -93,11 +92,9 @@ class Directory:
         return float(min(0.1 * 2 ** min(count, 10), 60))
 
     def _run(self) -> None:
-        count = min(len(self._work), _TURNS_AT_ONCE)
         try:
-            with collector.put_off(count):
-                for _ in range(count):
-                    self._supervise(*self._work.popleft())
+            for _ in range(min(len(self._work), _TURNS_AT_ONCE)):
+                self._supervise(*self._work.popleft())
         finally:
             self._node.host.turning = None
             self._scheduled = bool(self._work)

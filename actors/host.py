@@ -17,6 +17,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from perdure.actors.collector import Collector
+
 T = TypeVar("T")
 logger = logging.getLogger("perdure")
 
@@ -36,6 +38,7 @@ class Host:
         self.turning: tuple[str, str] | None = None
         """The run and workflow whose code has the loop; a new tuple for each turn."""
         self._threads = _Threads()
+        self._collector = Collector()
         self._closed = threading.Event()
 
     def now(self) -> float:
@@ -66,6 +69,10 @@ class Host:
             raise error
         return result  # type: ignore[no-any-return]
 
+    def crowded(self) -> None:
+        """Many runs are moving at once."""
+        self._collector.space_out()
+
     def start(self) -> None:
         """Called when a worker starts, on its loop."""
         threading.Thread(
@@ -75,6 +82,7 @@ class Host:
     def close(self) -> None:
         self._closed.set()
         self._threads.close()
+        self._collector.restore()
 
     def _watch(self, thread: int) -> None:
         """Names a body that keeps the loop, which from inside would look like a hang."""

@@ -65,7 +65,7 @@ class Node:
         self.fenced = store.capabilities.fence
         self.closing = self.stopped = False
         self.tasks = Tasks()
-        self.storage = StorageActor(store, self.tasks, self._notice, self._doubt)
+        self.storage = StorageActor(store, host, self.tasks, self._notice, self._doubt)
         self.slots = Slots(settings.max_steps)
         self.directory = Directory(self, settings.max_resident)
         self.watch = Watch(self)

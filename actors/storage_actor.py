@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from perdure.actors import collector
+from perdure.actors.host import Host
 from perdure.actors.tasks import Tasks
 from perdure.core.errors import Unavailable
 from perdure.core.ledger.queries import Load, Query, Stored
@@ -17,6 +17,7 @@ logger = logging.getLogger("perdure")
 
 MAX_BATCH = 1000
 MAX_LOADS = 250
+_CROWD = 32
 
 Queued: TypeAlias = tuple[Request[Any], Callable[[Any], None]]
 Loaded: TypeAlias = Callable[[Stored | Exception | None], None]
@@ -24,11 +25,16 @@ Loaded: TypeAlias = Callable[[Stored | Exception | None], None]
 
 class StorageActor:
     def __init__(
-        self, store: Store, tasks: Tasks, notify: Callable[[Notices], None], doubt: Callable[[], None]
+        self,
+        store: Store,
+        host: Host,
+        tasks: Tasks,
+        notify: Callable[[Notices], None],
+        doubt: Callable[[], None],
     ) -> None:
         """`doubt` is called after each commit whose outcome is unknown."""
         self.store = store
-        self._tasks, self._notify, self._doubt = tasks, notify, doubt
+        self._host, self._tasks, self._notify, self._doubt = host, tasks, notify, doubt
         self._queue: list[Queued] = []
         self._batch: list[Queued] = []
         self._writer: asyncio.Task[None] | None = None
@@ -48,6 +54,8 @@ class StorageActor:
             reply(Unavailable("the runtime stopped before the store answered"))
             return
         self._queue.insert(0 if first else len(self._queue), (request, reply))
+        if len(self._queue) == _CROWD:
+            self._host.crowded()
         if self._writer is None:
             self._writer = self._tasks.spawn(self._write())
             self._writer.add_done_callback(self._writer_ended)
@@ -76,12 +84,13 @@ class StorageActor:
     async def _write(self) -> None:
         while self._queue:
             self._batch, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
+            if self._queue:
+                self._host.crowded()
             outcomes, notices = await self._commit([request for request, _ in self._batch])
-            with collector.put_off(len(outcomes)):
-                outcomes.reverse()
-                self._batch.reverse()
-                while self._batch:  # each turn's memory is freed as its reply is given
-                    self._batch.pop()[1](outcomes.pop())
+            outcomes.reverse()
+            self._batch.reverse()
+            while self._batch:  # each turn's memory is freed as its reply is given
+                self._batch.pop()[1](outcomes.pop())
             for each in notices:
                 self._notify(each)
         self._writer = None
