@@ -28,7 +28,7 @@ Positive = Parameter(validator=validators.Number(gt=0))
 @app.default
 def main(
     *rows: str,
-    repeats: Annotated[int, Positive] = 3,
+    repeats: Annotated[int, Positive] = 5,
     scale: Annotated[float, Positive] = 1.0,
     out: Path = ROOT / "build" / "benchmarks",
     data: Path = ROOT / "build",
