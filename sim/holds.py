@@ -2,22 +2,28 @@
 
 import asyncio
 from collections.abc import Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
+from msgspec import Raw
 
+from perdure.actors.behaviour import LETTER
 from perdure.core import events as ev
 from perdure.core.codec import Codec
 from perdure.core.errors import Invalid
 from perdure.core.ledger import requests as q
 from perdure.core.ledger.queries import Stored
+from perdure.core.values import NULL
+from perdure.handles import Run
 from perdure.sim.database import Database
 
 if TYPE_CHECKING:
     from perdure.sim.nodes import SimNode
 
 _WRITES = {q.Take: "claim", q.Release: "release", q.Halt: "run_cancelled", q.Revive: "run_retried"}
-_KNOWN = {str(kind.__struct_config__.tag) for kind in ev.RULES} | {*q.Kind, *_WRITES.values()}
+EVENT_TYPES = frozenset(str(kind.__struct_config__.tag) for kind in ev.RULES)
+_KNOWN = EVENT_TYPES | {*q.Kind, *_WRITES.values()}
+_NAMED_MAIL = (q.Kind.SIGNAL, q.Kind.SEND)
 
 
 def _known(event: str) -> str:
@@ -34,6 +40,15 @@ class Pattern:
     name: str | None = None
     run: str | None = None
 
+    @classmethod
+    def of(cls, event: str, name: str | None, run: Run[Any] | None) -> Self:
+        """From a script's arguments."""
+        if not isinstance(name, str | None):
+            raise Invalid(f"name must be a step's or a signal's name, as a string, not {name!r}")
+        if not isinstance(run, Run | None):
+            raise Invalid(f"run must be a run's handle, as world.get(id) gives, not {run!r}")
+        return cls(event, name, None if run is None else run.id)
+
     def __str__(self) -> str:
         return self.event if self.name is None else f"{self.event} of {self.name}"
 
@@ -44,6 +59,11 @@ class Pattern:
         named = [each for each in log if each.entity == event.entity] if event.entity else []
         return self.name is None or any(getattr(each, "name", None) == self.name for each in (event, *named))
 
+    def fits_mail(self, kind: str, body: Raw, codec: Codec) -> bool:
+        if kind != self.event or self.name is None:
+            return kind == self.event
+        return kind in _NAMED_MAIL and body != NULL and codec.unpack(body, LETTER).name == self.name
+
     def is_in(self, requests: Sequence[q.Request[Any]], database: Database) -> bool:
         for request in requests:
             run = getattr(request, "run", None) or getattr(request, "id", "")
@@ -53,8 +73,11 @@ class Pattern:
                 if any(self.fits(run, event, log) for event in events):
                     return True
                 continue
-            name = request.kind if isinstance(request, q.Post) else _WRITES.get(type(request))
-            if name == self.event and (not run or self.run in (None, run)):
+            if isinstance(request, q.Post):
+                fits = self.fits_mail(request.kind, request.body, database.codec)
+            else:
+                fits = _WRITES.get(type(request)) == self.event
+            if fits and (not run or self.run in (None, run)):
                 return True
         return False
 
@@ -132,7 +155,8 @@ class Veil:
             return
         log = [event for entry in stored.log for event in database.codec.unpack(entry.events, ev.EVENTS)]
         cut = next((index for index, event in enumerate(log) if pattern.fits(row.id, event, log)), None)
-        letter = next((index for index, mail in enumerate(stored.mail) if mail.kind == pattern.event), None)
+        fitting = [pattern.fits_mail(mail.kind, mail.body, database.codec) for mail in stored.mail]
+        letter = fitting.index(True) if any(fitting) else None
         if cut is not None and database.mint_ordered:
             database.show(stored, log[:cut] + log[cut + 1 :])
         elif cut is not None:

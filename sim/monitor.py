@@ -1,13 +1,17 @@
-"""Watches each commit, each answer and each start of a step: it writes the timeline and checks the rules
+"""Watches each commit, read, answer and start of a step: it writes the timeline and checks the rules
 that the store's final contents could not show."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
+
+import attrs
 
 from perdure.actors.attempt import Attempt
 from perdure.core import events as ev
 from perdure.core.ledger import requests as q
+from perdure.core.ledger.queries import Stored
 from perdure.core.ledger.records import NodeRow
 from perdure.core.ledger.tables import MAIL
 from perdure.sim.database import Change, Database, Life
@@ -43,8 +47,9 @@ class Monitor:
         self.refusals: list[tuple[str, str]] = []
         """The node and the reason, for each append that was refused or was `behind`."""
         self._starts: Counter[tuple[str, str, int]] = Counter()
-        self.logged: set[str] = set()
-        """The ids of the messages that have taken effect."""
+        self.logged: set[tuple[str, str]] = set()
+        """The run and the id of each message that has taken effect."""
+        self._reads: list[tuple[str, Life, list[ev.Event], int]] = []
         self._acknowledged: list[tuple[Life, int, str]] = []
 
     def committed(
@@ -83,7 +88,7 @@ class Monitor:
             elif isinstance(event, ev.StepStarted) and not behind:
                 self._starts[writer, row.id, event.entity] += 1
             if message := getattr(event, "message", None):
-                self.logged.add(message)
+                self.logged.add((row.id, message))
         if shown:
             director.note(node, f"{name}{' (behind)' * behind}: {', '.join(shown)}")
         if self._database.fence:
@@ -125,9 +130,31 @@ class Monitor:
         if self._starts[writer, run, attempt.entity] < 0:
             self._director.violate("step", f"{node} ran {what} without a committed start, or after its end")
 
+    def read(self, node: str, stored: Stored) -> None:
+        """The node was given this as a run's whole log."""
+        database, row = self._database, stored.row
+        life = database.lives.get(row.id)
+        if life is not None and (life.row.seq, life.row.lap) == (row.seq, row.lap):
+            seen = [event for entry in stored.log for event in database.codec.unpack(entry.events, ev.EVENTS)]
+            # The copy shares this log's lists, and keeps them when the run continues as new.
+            self._reads.append((node, attrs.evolve(life), seen, row.head))
+
+    def check_reads(self) -> None:
+        """Each must have been the final log, up to the head that it named."""
+        for node, life, seen, head in self._reads:
+            final = self._database.log(life)
+            for position, (read, kept) in enumerate(zip_longest(seen, final[:head]), 1):
+                if read != kept:
+                    self._director.violate(
+                        "prefix",
+                        f"{node} read {label(life.row)} with {_or_nothing(read)} at position {position}, "
+                        f"where its final log has {_or_nothing(kept)}",
+                    )
+                    break
+
     def holds(self, run: str, message: str) -> bool:
         """Whether the message is in the run's log or its inbox."""
-        if message in self.logged:
+        if (run, message) in self.logged:
             return True
         life = self._database.lives.get(run)
         inbox = [] if life is None else finish_now(self._database.find(MAIL, ("run", "=", life.row.seq)))
@@ -157,6 +184,10 @@ class Monitor:
         """A forced cancel drops the inbox, and the turn that continues as new writes none of its own lap."""
         forced = isinstance(life.fold.ending, ev.RunCancelled) and life.fold.ending.setback is None
         return not (forced or life.row.lap > lap or self.holds(life.row.id, message))
+
+
+def _or_nothing(event: ev.Event | None) -> str:
+    return "nothing" if event is None else describe(event)
 
 
 def describe(event: ev.Event) -> str:

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
+from perdure.core import checks
 from perdure.core.errors import Invalid, Unavailable
 from perdure.handles import MachineRun, Run
 from perdure.runtime import Runtime
@@ -66,13 +68,13 @@ class SimNode:
     def hide(self, event: str, *, name: str | None = None, run: Run[Any] | None = None) -> Veil:
         """Keeps an event, or a kind of mail, out of its loads until one of its writes is found stale."""
         self._stage.scripted = True
-        self.process.veils.append(veil := Veil(Pattern(event, name, None if run is None else run.id)))
+        self.process.veils.append(veil := Veil(Pattern.of(event, name, run)))
         return veil
 
     def lose_reply(self, event: str, *, name: str | None = None, run: Run[Any] | None = None) -> None:
         """Its next commit with this event succeeds, and it is told `Unavailable`."""
         self._stage.scripted = True
-        self.process.lost_replies.append(Pattern(event, name, None if run is None else run.id))
+        self.process.lost_replies.append(Pattern.of(event, name, run))
 
     def deafen(self, deaf: bool = True) -> None:
         """It gets no notifications, and learns of others' commits only by polling."""
@@ -97,8 +99,11 @@ class SimNode:
         if self._thaw is not None:
             self._thaw.cancel()
 
-    def skew(self, seconds: float) -> None:
-        """Its wall clock jumps."""
+    def skew(self, seconds: float | timedelta) -> None:
+        """Its wall clock jumps, forward or back."""
+        if isinstance(seconds, timedelta):
+            seconds = seconds.total_seconds()
+        checks.number(seconds, "a skew", least=-checks.MAX_SECONDS, most=checks.MAX_SECONDS)
         self.process.host.skew += seconds
         self._note(f"SKEW of {seconds:+g} s")
 

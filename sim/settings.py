@@ -28,11 +28,17 @@ def _listed(items: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(items)
 
 
-def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
+def known_settings(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        raise Invalid(f"settings must be a dict, not {given!r}")
     for name in given:
         if name not in _SETTINGS:
             raise Invalid(f"settings has no {name!r}; it takes {', '.join(_SETTINGS)}")
-    return {"lease": _LEASE, **given}
+    return given
+
+
+def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {"lease": _LEASE, **known_settings(given)}
 
 
 @attrs.frozen

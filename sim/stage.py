@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from perdure import views
+from perdure.core import checks
 from perdure.core.codec import Codec
 from perdure.core.errors import Invalid
 from perdure.core.ledger.records import RunRow
@@ -143,8 +144,8 @@ class Stage:
     ) -> Hold:  # fmt: skip
         if (before is None) == (after is None):
             raise Invalid("a hold takes one of before= and after=")
-        pattern = Pattern(before or after or "", name, None if run is None else run.id)
-        self.holds.append(hold := Hold(pattern, after is not None, only, skip))
+        pattern = Pattern.of(before or after or "", name, run)
+        self.holds.append(hold := Hold(pattern, after is not None, only, checks.whole(skip, "skip", least=0)))
         self.scripted = True
         return hold
 
@@ -239,6 +240,7 @@ class Stage:
             contents, database.codec, fence=database.fence, at_rest=self._rested and served
         ):
             director.violate(*violation)
+        self.monitor.check_reads()
         if self._rested:
             self.monitor.finish()
         for life in database.lives.values():

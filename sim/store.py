@@ -54,7 +54,7 @@ class SimStore:
             process.lift_veils()
         for request, outcome in zip(requests, committed.outcomes, strict=True) if consumed else ():
             if isinstance(request, q.Append) and isinstance(outcome, q.Appended):
-                self._stage.monitor.logged.update(consumed.get(request.run, ()))
+                self._stage.monitor.logged.update((request.run, id) for id in consumed.get(request.run, ()))
         self._stage.committed()
         self._notify(committed.notices)
         lost = process.loses(requests) or (fault is not None and fault.kind == "lost_reply")
@@ -82,8 +82,12 @@ class SimStore:
             for stored in answer.values():
                 self._show(stored, whole=not stored.row.ending)
                 process.loaded(stored, whole=not query.inbox_only)
+                if not (query.inbox_only or stored.row.ending or stored.row.machine):  # else it is partial
+                    self._stage.monitor.read(process.name, stored)
         elif isinstance(query, Log) and isinstance(answer, Stored):
             self._show(answer, whole=query.limit is None)
+            if query.limit is None:
+                self._stage.monitor.read(process.name, answer)
         await asyncio.sleep(0)
         return answer
 

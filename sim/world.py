@@ -4,24 +4,28 @@ import asyncio
 import copy
 import functools
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from perdure import views
 from perdure.actors.behaviour import Answer, Letter
 from perdure.actors.intake import ANSWERED
 from perdure.actors.node import Node
+from perdure.core import checks
 from perdure.core import events as ev
-from perdure.core.errors import Invalid, Unavailable
+from perdure.core.errors import Invalid, NotFound, Unavailable
 from perdure.core.ledger import requests as q
 from perdure.core.ledger.records import receipt_key
 from perdure.core.ledger.tables import RECEIPTS
 from perdure.handles import Run
 from perdure.runtime import Runtime
+from perdure.sim.database import Life
 from perdure.sim.director import EPOCH
-from perdure.sim.holds import Hold, Pattern
+from perdure.sim.holds import EVENT_TYPES, Hold, Pattern
 from perdure.sim.monitor import Copy, Execution
 from perdure.sim.nodes import SimNode
 from perdure.sim.process import SimRuntime
+from perdure.sim.settings import known_settings
 from perdure.storage.store import finish_now
 
 if TYPE_CHECKING:
@@ -29,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class World(SimRuntime):
-    """It has all of `Runtime`'s calls. They take effect exactly once, whatever becomes of the nodes."""
+    """It has the calls of a started `Runtime`. Each takes effect once, whatever becomes of the nodes."""
 
     def __init__(self, stage: "Stage") -> None:
         super().__init__(stage.client, stage.setup.definitions)
@@ -61,15 +65,21 @@ class World(SimRuntime):
 
     def log(self, run: Run[Any]) -> list[views.Event]:
         """As `run.events()`, without giving any node a turn."""
-        return views.events_shown(self._stage.database.log(self._stage.database.lives[run.id]))
+        return views.events_shown(self._stage.database.log(self._life(run)))
 
     def owner(self, run: Run[Any]) -> SimNode | None:
-        owner = self._stage.database.lives[run.id].row.owner or ""
+        owner = self._life(run).row.owner or ""
         return next((node for node in self._stage.nodes if owner.rpartition(".")[0] == node.name), None)
 
+    def _life(self, run: Run[Any]) -> Life:
+        if (life := self._stage.database.lives.get(run.id)) is None:
+            raise NotFound(f"there is no run {run.id!r}")
+        return life
+
     async def boot(self, name: str, definitions: Sequence[Any] | None = None, **settings: Any) -> SimNode:
-        """Adds a node. `settings` are those of `Runtime`."""
+        """Adds a node. `settings` are those of `sim.run`, for this node alone."""
         stage = self._stage
+        known_settings(settings)
         if name == stage.client.name or any(node.name == name for node in stage.nodes):
             raise Invalid(f"the name {name!r} is taken; restart() that node, or choose another")
         node = SimNode(stage, name, stage.setup.definitions if definitions is None else definitions, settings)
@@ -87,13 +97,16 @@ class World(SimRuntime):
         """
         return self._stage.hold(None, before, after, name, run, skip)
 
-    def outage(self, seconds: float) -> None:
+    def outage(self, seconds: float | timedelta) -> None:
         """No node reaches the store for this long."""
-        self._stage.outage(seconds)
+        self._stage.outage(checks.seconds(seconds, "an outage"))
 
     async def until(self, run: Run[Any], event: str, *, name: str | None = None, count: int = 1) -> None:
         """Returns as soon as the run's log has `count` such events."""
-        pattern, lives = Pattern(event, name), self._stage.database.lives
+        if event not in EVENT_TYPES:
+            raise Invalid(f"{event!r} is no event type; a signal or a delivery is logged as 'hook_received'")
+        checks.whole(count, "count")
+        pattern, lives = Pattern.of(event, name, run), self._stage.database.lives
 
         def there() -> bool:
             log = lives[run.id].events if run.id in lives else []
@@ -103,12 +116,10 @@ class World(SimRuntime):
 
     async def taken_over(self, run: Run[Any]) -> SimNode:
         """Waits until a node that is running owns the run, and gives that node."""
-        lives, nodes = self._stage.database.lives, self._stage.nodes
+        life, nodes = self._life(run), self._stage.nodes
 
         def owners() -> list[SimNode]:
-            return [
-                node for node in nodes if node.process.running and node.process.id == lives[run.id].row.owner
-            ]
+            return [node for node in nodes if node.process.running and node.process.id == life.row.owner]
 
         found: list[SimNode] = []
         await self._stage.wait_for(lambda: bool(found.extend(owners()) or found), "a takeover")  # type: ignore[func-returns-value]
@@ -125,11 +136,11 @@ class World(SimRuntime):
         await future
         return self._stage.stalled()
 
-    def expect(self, rule: str) -> None:
+    def _expect(self, rule: str) -> None:
         """The scenario stages a violation of this rule, and fails if there is none."""
         self._stage.expected.append(rule)
 
-    async def forge(self, run: Run[Any], *events: ev.Event) -> None:
+    async def _forge(self, run: Run[Any], *events: ev.Event) -> None:
         """Appends events that no node wrote, as damage to the store would, and makes the run due."""
         database = self._stage.database
         row = database.lives[run.id].row
