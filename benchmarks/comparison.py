@@ -37,11 +37,14 @@ def floor(bench: Bench) -> Iterator[Finding]:
     yield Finding("bare SQLite, one synced row a commit", "commits/s", samples.of("rate"))
 
 
-def _sides(bench: Bench, workload: Workload, **arguments: object) -> dict[str, Job]:
-    sides = {
-        "perdure": Job(workload, **arguments),
-        "DBOS": Job(f"benchmarks.peers.on_dbos:{workload.__name__}", **arguments),
-    }
+def _sides(bench: Bench, workload: Workload, threads: int = 0, **arguments: object) -> dict[str, Job]:
+    """With `threads`, DBOS runs a second time with no more than those, which spares it their contention."""
+    on_dbos = f"benchmarks.peers.on_dbos:{workload.__name__}"
+    sides = {"perdure": Job(workload, **arguments), "DBOS": Job(on_dbos, **arguments)}
+    if threads:
+        sides[f"DBOS, max_executor_threads={threads}"] = Job(
+            on_dbos, max_executor_threads=threads, **arguments
+        )
     if bench.temporal and not arguments.get("postgres"):
         side = "Temporal"
         for name in "runs", "steps":
@@ -56,7 +59,7 @@ def _sides(bench: Bench, workload: Workload, **arguments: object) -> dict[str, J
 @row("concurrent")
 def concurrent(bench: Bench) -> Iterator[Finding]:
     runs = bench.size(500)
-    samples = bench.compare(_sides(bench, workloads.concurrent, runs=runs))
+    samples = bench.compare(_sides(bench, workloads.concurrent, threads=1, runs=runs))
     yield Finding(f"{runs:,} runs of 3 steps, SQLite", "steps/s", samples.of("rate"), at_least(30), FASTER)
     yield Finding("commits a step, in concurrent runs", "commits", samples.of("commits"))
 
@@ -64,7 +67,7 @@ def concurrent(bench: Bench) -> Iterator[Finding]:
 @row("parallel")
 def parallel(bench: Bench) -> Iterator[Finding]:
     steps = bench.size(500)
-    samples = bench.compare(_sides(bench, workloads.parallel, steps=steps))
+    samples = bench.compare(_sides(bench, workloads.parallel, threads=1, steps=steps))
     yield Finding(f"one run of {steps:,} parallel steps", "steps/s", samples.of("rate"), at_least(30), FASTER)
     yield Finding("commits a parallel step", "commits", samples.of("commits"))
 
@@ -90,7 +93,7 @@ def signal(bench: Bench) -> Iterator[Finding]:
 @row("postgres")
 def postgres(bench: Bench) -> Iterator[Finding]:
     runs = bench.size(500)
-    samples = bench.compare(_sides(bench, workloads.concurrent, postgres=True, runs=runs))
+    samples = bench.compare(_sides(bench, workloads.concurrent, threads=4, postgres=True, runs=runs))
     yield Finding(
         f"{runs:,} runs of 3 steps, PostgreSQL", "steps/s", samples.of("rate"), at_least(15), FASTER
     )

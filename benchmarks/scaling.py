@@ -1,6 +1,8 @@
 """How the time for a step changes beside a busy task, and with ten times the work or the history."""
 
 import asyncio
+import os
+import shutil
 from collections.abc import Iterator
 
 from benchmarks import workloads
@@ -54,10 +56,17 @@ async def fill(store: str, runs: int) -> Figures:
     return {}
 
 
+async def on_a_copy(store: str, of: str, runs: int) -> Figures:
+    """So that each sample meets the same history."""
+    shutil.copy(of, store)
+    os.sync()
+    return await workloads.concurrent(store, runs)
+
+
 @row("more-history")
 def more_history(bench: Bench) -> Iterator[Finding]:
     jobs = {}
     for stored in _sizes(bench, 5000):
         bench.run(Job(fill, store=(store := bench.sqlite()), runs=stored))
-        jobs[stored] = Job(workloads.concurrent, store=store, runs=bench.size(500))
+        jobs[stored] = Job(on_a_copy, of=store, runs=bench.size(500))
     yield _tenfold(bench, "finished runs in the store", jobs)

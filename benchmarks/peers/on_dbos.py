@@ -58,14 +58,14 @@ async def chained(number: int, steps: int) -> None:
     expect(await handle.get_result(), number + steps, "a chain's result")
 
 
-async def concurrent(store: str, runs: int) -> Figures:
-    async with warmed(store) as began:
+async def concurrent(store: str, runs: int, **settings: object) -> Figures:
+    async with warmed(store, **settings) as began:
         await asyncio.gather(*(chained(number, 3) for number in range(runs)))
         return speed(runs * 3, began)
 
 
-async def parallel(store: str, steps: int) -> Figures:
-    async with warmed(store) as began:
+async def parallel(store: str, steps: int, **settings: object) -> Figures:
+    async with warmed(store, **settings) as began:
         handle = await DBOS.start_workflow_async(fan, steps)
         expect(await handle.get_result(), list(range(1, steps + 1)), "the fan's result")
         return speed(steps, began)
