@@ -7,22 +7,22 @@ would walk over them again and again, at a cost of up to a quarter of the throug
 import asyncio
 import gc
 
-YOUNG = 50_000
-"""New objects between two passes. It also bounds the garbage that can gather meanwhile."""
+SPACED = (50_000, 1, 1)
+"""New objects between two passes. Older generations get their turn sooner, or their garbage would stay."""
 CALM = 1.0
-"""Seconds without a crowd, after which the application has its own threshold back."""
+"""Seconds without a crowd, after which the application has its own thresholds back."""
 
 
 class Collector:
     def __init__(self) -> None:
-        self._own: int | None = None
-        """The application's threshold, while this one has replaced it."""
+        self._own: tuple[int, int, int] | None = None
+        """The application's thresholds, while they are replaced."""
         self._calm: asyncio.TimerHandle | None = None
 
     def space_out(self) -> None:
-        if 0 < (young := gc.get_threshold()[0]) < YOUNG:
-            self._own = young
-            gc.set_threshold(YOUNG)
+        if 0 < (own := gc.get_threshold())[0] < SPACED[0]:
+            self._own = own
+            gc.set_threshold(*SPACED)
         if self._calm is not None:
             self._calm.cancel()
         self._calm = asyncio.get_running_loop().call_later(CALM, self.restore)
@@ -30,6 +30,6 @@ class Collector:
     def restore(self) -> None:
         if self._calm is not None:
             self._calm.cancel()
-        if self._own is not None and gc.get_threshold()[0] == YOUNG:
-            gc.set_threshold(self._own)
+        if self._own is not None and gc.get_threshold()[0] == SPACED[0]:
+            gc.set_threshold(*self._own)
         self._own = self._calm = None

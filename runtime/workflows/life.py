@@ -149,6 +149,10 @@ class Life:
     def abort(self, error: Exception, entities: int) -> None:
         self._outcome, self._over = self._failed(error, Setback(self._replayer.position, entities)), True
 
+    def forget_body(self) -> None:
+        """Its task keeps the traceback of its cancellation, whose frames refer to this."""
+        self._body = None
+
     def ending(self) -> Command | None:
         if not self._over:
             return None

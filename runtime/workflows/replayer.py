@@ -160,7 +160,9 @@ class Replayer:
 
     def close(self) -> None:
         if self.loop.unload():
-            del self.life, self.calls, self.loop.replayer  # no cycle is left for the collector to find
+            # No cycle is left for the collector to find.
+            self.life.forget_body()
+            del self.life, self.calls, self.loop.replayer
 
     # For the body
 

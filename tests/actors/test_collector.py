@@ -37,7 +37,7 @@ async def test_a_crowd_raises_it_until_the_runtime_closes(monkeypatch):
     monkeypatch.setattr(collector, "CALM", 3600)
     async with Runtime([looking], store="memory://") as rt:
         assert await seen_by(rt, 3) == {999}
-        assert await seen_by(rt, 100) == {collector.YOUNG}
+        assert await seen_by(rt, 100) == {collector.SPACED[0]}
     assert gc.get_threshold()[0] == 999
 
 

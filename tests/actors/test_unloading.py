@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from perdure import Hook, emit, receive, set_attributes, workflow
+from perdure import Hook, Runtime, emit, receive, set_attributes, workflow
 from tests.stage import HOUR, Stage, do, types_of, waits_on
 from tests.waiting import eventually
 
@@ -146,3 +146,24 @@ async def test_a_body_with_hundreds_of_compensations_is_unwound_to_its_end():
     async with stage.running(saga) as run:
         await waits_on(run, "signal never")
     assert (unwound, stage.done) == ([True], [])
+
+
+async def test_an_unloaded_body_is_freed_without_the_collector():
+    freed = []
+
+    class Luggage:
+        def __del__(self):
+            freed.append(True)
+
+    @workflow
+    async def parked() -> None:
+        _ = Luggage()
+        await receive("go")
+
+    gc.disable()
+    try:
+        async with Runtime([parked], store="memory://", max_resident=0) as rt:
+            await rt.start(parked)
+            await eventually(lambda: freed)
+    finally:
+        gc.enable()
