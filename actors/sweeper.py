@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("perdure")
 
 CENSUS_EVERY = 0.5
-POLL_FASTEST, POLL_SLOWEST = 0.002, 0.1
+POLL_FASTEST, POLL_SLOWEST = 0.002, 0.15
 """For a store without notifications. Polling is fast after it has found something, then slows down."""
 TIDY_EVERY = 60.0
 MAX_TAKE = 250

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import os
+import statistics
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -112,7 +113,7 @@ async def queue(store: str, runs: int) -> Figures:
         await _until_all(rt, limited, Status.COMPLETED, runs)
     expect((turnstile.passed, turnstile.most), (runs, PERMITS), "the steps run, and the most at once")
     rates = [runs / PARTS / (end - start) for start, end in itertools.pairwise(turnstile.marks)]
-    return {"mib": grown, "fastest": max(rates), "slowest": min(rates)}
+    return {"mib": grown} | {f"fifth {number}": rate for number, rate in enumerate(rates, 1)}
 
 
 @row("parked")
@@ -132,8 +133,10 @@ def parked_runs(bench: Bench) -> Iterator[Finding]:
 @row("limit")
 def limit(bench: Bench) -> Iterator[Finding]:
     runs = PARTS * bench.size(50_000 // PARTS, least=PERMITS)
-    sides = {"queued": Job(queue, runs=runs, once=True), "parked": Job(park, runs=runs, idle=0.01, once=True)}
-    samples, title = bench.compare(sides), f"{runs:,} runs behind Limit({PERMITS})"
+    sides = {"queued": Job(queue, runs=runs), "parked": Job(park, runs=runs, idle=0.01, once=True)}
+    samples = bench.compare(sides, repeats=min(bench.repeats, 3))
+    title = f"{runs:,} runs behind Limit({PERMITS})"
     yield Finding(f"{title}, memory", "MiB", samples.of("mib"), at_most(1), ("queued", "parked"))
-    rates = {part: samples.of(part)["queued"] for part in ("fastest", "slowest")}
-    yield Finding(f"{title}, drain by fifths", "runs/s", rates, at_most(1.5), ("fastest", "slowest"))
+    rates = {part: samples.of(part)["queued"] for part in samples["queued"][0] if part != "mib"}
+    slowest, *_, fastest = sorted(rates, key=lambda part: statistics.median(rates[part]))
+    yield Finding(f"{title}, drain by fifths", "runs/s", rates, at_most(1.5), (fastest, slowest))
