@@ -191,4 +191,17 @@ nest = Machine(
     ],
 )
 
-DEFINITIONS = [quick, staged, scheduling, laps, exclusive, gate, nest]
+lined = Machine(
+    "lined",
+    states=[State("open", Auto(to="done", when=lambda data: "u19" in data)), State("done", final=True)],
+    on_update=[slow],
+)
+
+
+@workflow
+async def unions(text: str | bytes, data: str | bytes) -> str:
+    await receive("go", int)
+    return repr((text, data))
+
+
+DEFINITIONS = [quick, staged, scheduling, laps, exclusive, unions, gate, nest, lined]

@@ -11,6 +11,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import traceback
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -55,11 +56,15 @@ async def machines(rt):
     await busy.send("open", wait=False)
     await waits_on(busy, "step slow")
     await waits_on(await rt.start(p.nest.options(id="machine-nested"), {}), "child")
+    lined = await rt.start(p.lined.options(id="machine-lined"), {})
+    for number in range(20):  # more than a snapshot holds
+        await lined.update({f"u{number}": number}, wait=False)
 
 
 async def unfinished_runs(rt):
     await rt.start(p.quick.options(id="delayed", at=datetime(2200, 1, 1, tzinfo=UTC)), p.ORDER)
     await waits_on(await rt.start(p.scheduling.options(id="scheduling")), "signal go")
+    await waits_on(await rt.start(p.unions.options(id="unions"), "abcd", b"abcd"), "signal go")
     lapping = await rt.start(p.laps.options(id="laps"), 0)
     await lapping.signal("add", 1, id="add-1")
     await reaches(await rt.start(p.exclusive.options(id="holder")), "waiting")
@@ -109,8 +114,15 @@ def save(name, text):
         file.write(text)
 
 
+def hide_the_checkout():
+    """Stored tracebacks would name it."""
+    full, root = traceback.format_exception, f"{STORED.parents[2]}/"
+    traceback.format_exception = lambda *error: [line.replace(root, "") for line in full(*error)]
+
+
 async def main(name):
     logging.disable(logging.WARNING)
+    hide_the_checkout()
     STORED.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         plain, sealed = Path(folder, "plain.db"), Path(folder, "sealed.db")

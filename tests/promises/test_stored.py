@@ -82,7 +82,7 @@ async def workflows_go_on(rt):
     await rt.get("failed").retry()
     for id in ("delayed", "sleep"):
         await rt.get(id).wake()
-    for id in ("signal", "the-child", "scheduling", "holder", "queued"):
+    for id in ("signal", "the-child", "scheduling", "holder", "queued", "unions"):
         await rt.get(id).signal("go", 1)
     await rt.deliver("fixture-token", 1)
     token = (await rt.get("webhook").info()).attributes["token"]
@@ -93,6 +93,7 @@ async def workflows_go_on(rt):
     for id in [*orders.split(), "webhook", "child"]:
         assert await rt.get(id).result() == p.ORDER, id
     assert [await rt.get(id).result() for id in ("scheduling", "laps", "holder", "queued")] == [True, 6, 1, 1]
+    assert await rt.get("unions").result() == "('abcd', b'abcd')"
     assert [chunk.execution async for chunk in rt.get("step").stream()] == [1, 2]
 
 
@@ -109,6 +110,7 @@ async def machines_go_on(rt):
     assert await rt.get("machine-busy").result() == done
     await rt.get("machine-nested").send("open")
     assert await rt.get("machine-nested").result() == {"inner": done}
+    assert await rt.get("machine-lined").result() == {"slow": "resumed", **{f"u{n}": n for n in range(20)}}
 
 
 async def schedules_go_on(rt, before):
