@@ -92,7 +92,7 @@ async def payload_never_comes(world: World) -> None:
     """A hook with a one-hour deadline gets nothing, and times out."""
     run = await world.start(approval)
     assert await run.result() == "timed out"
-    times = {event.type: event.at for event in world.log(run)}
+    times = {event.type: event.at for event in reversed(world.log(run))}  # the first, not a copy
     assert (times["wait_completed"] - times["hook_created"]).total_seconds() >= HOUR
 
 
