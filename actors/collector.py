@@ -30,6 +30,6 @@ class Collector:
     def restore(self) -> None:
         if self._calm is not None:
             self._calm.cancel()
-        if self._own is not None and gc.get_threshold()[0] == SPACED[0]:
+        if self._own is not None and gc.get_threshold() == SPACED:
             gc.set_threshold(*self._own)
         self._own = self._calm = None

@@ -47,10 +47,10 @@ async def test_calm_puts_it_back():
         await eventually(lambda: gc.get_threshold()[0] == 999)
 
 
-@pytest.mark.parametrize("chosen", [0, 1234, 10**6])
+@pytest.mark.parametrize("chosen", [0, 1234, 50_000, 10**6])
 async def test_a_threshold_that_the_application_sets_meanwhile_stays(chosen):
     async with Runtime([looking], store="memory://") as rt:
         await seen_by(rt, 100)
-        gc.set_threshold(chosen)
+        gc.set_threshold(chosen, 20)
         await seen_by(rt, 100)
-    assert gc.get_threshold()[0] == chosen
+    assert gc.get_threshold()[:2] == (chosen, 20)
