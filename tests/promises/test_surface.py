@@ -4,6 +4,7 @@ surface.txt lists the public names, parameters, commands and routes. Lines may b
 changed or removed. `python -m tests.promises.test_surface` adds the new ones.
 """
 
+import dis
 import enum
 import importlib
 import inspect
@@ -12,6 +13,8 @@ from pathlib import Path
 
 from perdure.console.cli import app as commands
 from perdure.console.web.openapi import _document as document
+from perdure.storage import Capabilities
+from perdure.views import Diagram
 
 SURFACE = Path(__file__).with_name("surface.txt")
 MODULES = ("perdure", "perdure.plugins", "perdure.sim", "perdure.testing", "perdure.console.web")
@@ -21,6 +24,13 @@ MADE_BY_PERDURE = {
     *("Step", "Workflow", "StepContext", "Start", "Schedule", "World", "Trace", "Report", "Failure"),
 }
 """Users name these in annotations and never call them, so their constructors are no promise."""
+SET_WHEN_MADE = {
+    *("id", "created", "token", "path", "run_id", "workflow", "step", "attempt", "field", "missing"),
+    *("type", "message", "traceback", "seed", "faults", "trace", "name", "version"),
+}
+"""The attributes that are promised, of those that a constructor sets."""
+RETURNED = {"rt.capabilities": Capabilities, "run.diagram()": Diagram}
+"""Their classes are not exported, but their fields are promised."""
 OPAQUE = {"Store", "Encrypted"}
 """Users pass these to a runtime, which alone calls their methods."""
 
@@ -48,6 +58,10 @@ def members(name, kind):
         yield from parameters(name, kind.__init__)
     if kind.__name__ in OPAQUE:
         return
+    for base in ours:
+        if inspect.isfunction(made := vars(base).get("__init__")):
+            stored = {each.argval for each in dis.get_instructions(made) if each.opname == "STORE_ATTR"}
+            yield from (f"{name}.{each}" for each in stored & SET_WHEN_MADE)
     for member in {each for base in ours for each in (*vars(base), *inspect.get_annotations(base))}:
         if not member.startswith("_") or member in PROTOCOLS:
             yield from described(f"{name}.{member}", getattr(kind, member, None))
@@ -64,7 +78,7 @@ def described(name, value):
 def command_lines(name, app):
     yield name
     if app.default_command is not None:
-        for argument in app.assemble_argument_collection():
+        for argument in app.assemble_argument_collection(default_parameter=commands.default_parameter):
             place = "" if argument.index is None else f", or at {argument.index}"
             yield from (f"{name} {flag}{place}" for flag in argument.names if flag != "*")
     for each in app:
@@ -83,6 +97,7 @@ def routes():
 
 def surface():
     lines = {*command_lines("$ perdure", commands), *routes()}
+    lines |= {f"{name}.{field}" for name, kind in RETURNED.items() for field in inspect.get_annotations(kind)}
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             lines.update(described(f"{module.__name__}.{name}", getattr(module, name)))
