@@ -10,6 +10,7 @@ from perdure import (
     Invalid,
     Machine,
     On,
+    Runtime,
     Send,
     Spawn,
     State,
@@ -121,3 +122,11 @@ def test_mermaid_draws_every_edge_and_keeps_names_as_text():
 )  # fmt: skip
 def test_a_timer_is_drawn_in_the_largest_unit_that_is_exact(seconds, label):
     assert f"s0 --> s1: after {label}\n" in machine(State("a", After(seconds, to="done")), DONE).mermaid()
+
+
+async def test_a_client_without_the_definition_gets_its_diagram(sqlite_url):
+    door = Machine("door", [State("shut", On("open", to="done")), DONE])
+    async with Runtime([door], store=sqlite_url) as rt, Runtime(store=sqlite_url) as client:
+        shape = await client.get((await rt.start(door)).id).diagram()
+    assert (shape.states, shape.finals) == (("shut", "done"), ("done",))
+    assert shape.edges == (("shut", "done", "open"),)
