@@ -41,3 +41,10 @@ def test_importing_the_web_application_without_its_extra_gives_the_command():
     script = "import sys; sys.modules['starlette'] = None; import perdure.console.web"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)
     assert 'pip install "perdure[web] @ git+' in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("switch", ["enable", "disable"])
+def test_importing_leaves_the_collector_as_it_was(switch):
+    script = f"import gc; gc.{switch}(); import perdure; print(gc.isenabled())"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == str(switch == "enable")
