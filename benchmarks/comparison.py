@@ -108,7 +108,7 @@ def importing(bench: Bench) -> Iterator[Finding]:
     if bench.temporal:
         sides["Temporal"] = (bench.peer_python(), "import temporalio.client, temporalio.worker")
     samples: dict[str, list[float]] = {side: [] for side in sides}
-    for _ in range(bench.repeats + 1):
+    for _ in range(3 * bench.repeats + 1):
         for side, (python, statement) in sides.items():
             # Not a workload: its process would have imported asyncio already.
             script = f"from time import perf_counter as now; t = now(); {statement}; print(now() - t)"

@@ -104,7 +104,9 @@ async def queue(store: str, runs: int) -> Figures:
     async with Runtime([limited], store=store, max_resident=1000, resources=[turnstile]) as rt:
         empty = _resident_mib()
         await _start_all(rt, limited, runs)
-        while turnstile.inside < PERMITS:
+        # Runs get their first turn in the order of their starts, so the last one completes the line.
+        last = rt.get(f"run-{runs - 1:07}")
+        while turnstile.inside < PERMITS or "a permit to start" not in (await last.info()).waiting_on:
             await asyncio.sleep(0.01)
         grown = _resident_mib() - empty
         turnstile.marks.append(time.perf_counter())
