@@ -13,8 +13,13 @@ from perdure.core.ledger.records import RunRow
 if TYPE_CHECKING:
     from perdure.actors.node import Node
 
+_SLICE = 0.0005
+"""Seconds of turns, after which the host's other tasks get the loop. So a commit that is under way can send
+its next statement, and the server works while the turns go on."""
+_SHARE = 2
+"""Beside tasks that keep the loop busy, a slice lasts this many times as long as they have just taken."""
 _TURNS_AT_ONCE = 250
-"""Then the host's other tasks get the loop."""
+"""Ends a slice whatever the clock says: virtual time stands still, and real time can be set back."""
 _REMEMBERED_CRASHES = 1000
 
 
@@ -91,15 +96,21 @@ class Directory:
         count = self._crashes[run] = self._crashes.get(run, 0) + 1
         return float(min(0.1 * 2 ** min(count, 10), 60))
 
-    def _run(self) -> None:
+    def _run(self, paused_at: float | None = None) -> None:
+        now = self._node.host.now
+        began = now()
+        away = 0.0 if paused_at is None else began - paused_at
+        until = began + max(_SLICE, _SHARE * away)
         try:
             for _ in range(min(len(self._work), _TURNS_AT_ONCE)):
                 self._supervise(*self._work.popleft())
+                if self._work and now() > until:
+                    break
         finally:
             self._node.host.turning = None
             self._scheduled = bool(self._work)
             if self._scheduled:
-                self._node.loop.call_soon(self._run, context=self._context)
+                self._node.loop.call_soon(self._run, now(), context=self._context)
             elif self._node.closing:
                 self._node.eased()
 
