@@ -18,6 +18,8 @@ _SLICE = 0.0005
 its next statement, and the server works while the turns go on."""
 _SHARE = 2
 """Beside tasks that keep the loop busy, a slice lasts this many times as long as they have just taken."""
+_LONGEST_SLICE = 0.02
+"""Without it, two runtimes on one loop would each keep doubling the other's slice."""
 _TURNS_AT_ONCE = 250
 """Ends a slice whatever the clock says: virtual time stands still, and real time can be set back."""
 _REMEMBERED_CRASHES = 1000
@@ -100,7 +102,7 @@ class Directory:
         now = self._node.host.now
         began = now()
         away = 0.0 if paused_at is None else began - paused_at
-        until = began + max(_SLICE, _SHARE * away)
+        until = began + min(max(_SLICE, _SHARE * away), _LONGEST_SLICE)
         try:
             for _ in range(min(len(self._work), _TURNS_AT_ONCE)):
                 self._supervise(*self._work.popleft())

@@ -177,7 +177,7 @@ class Node:
             if request.fingerprint or names_of(request) or request.signal or request.machine:
                 self._reserved += 1
             else:
-                # No other run can stand for it, so its first turn need not wait, and shares this commit.
+                # No other run can stand for it, so its first turn need not wait, and may share this commit.
                 row = new_row(request, q.UNBORN, self.host.now())
                 row.owner, row.epoch, row.head = self.id, 1, 1
                 actor = self.directory.adopt(row, Stored(row, [LogRow(row.seq, 1, request.events)]))

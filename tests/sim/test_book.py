@@ -2,6 +2,7 @@
 
 import pytest
 
+from perdure.actors import directory
 from perdure.sim import book
 from perdure.sim.search import search
 
@@ -16,6 +17,13 @@ SETTINGS = [
 )
 def test_a_race_passes_whatever_the_order_of_the_nodes(race, fence):
     assert search(race.setup(fence=fence, explore=True), 3, {}).seeds == 3
+
+
+@pytest.mark.parametrize("race", RACES.values(), ids=RACES)
+def test_a_race_passes_when_each_slice_holds_one_turn(race, monkeypatch):
+    """Real time can end a slice after any turn. Virtual time never does."""
+    monkeypatch.setattr(directory, "_TURNS_AT_ONCE", 1)
+    assert search(race.setup(fence=race.fence is not False, explore=True), 1, {}).seeds == 1
 
 
 def test_every_race_says_what_it_stages():
