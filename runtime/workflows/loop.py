@@ -1,6 +1,7 @@
 """A workflow's private event loop. It has no I/O and no clock of its own, and its timers are durable."""
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import sys
@@ -162,6 +163,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
                 self.drain(_UNLOAD_ROUNDS)
             except Spinning:
                 break
+            for task in tasks:
+                _drop_cancellation(task)
         # The body swallows every cancellation. Collecting it would resume it outside this loop,
         # where its steps would really run, so it is kept for good, even through the interpreter's exit.
         import ctypes
@@ -241,6 +244,13 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
 
 async def _close(generator: AsyncGenerator[Any, Any]) -> None:
     await generator.aclose()
+
+
+def _drop_cancellation(task: Task) -> None:
+    """A task keeps the error until asked for it, and its traceback leads through `drain` back to the task."""
+    if task.cancelled():
+        with contextlib.suppress(asyncio.CancelledError):
+            task.result()
 
 
 def _refuse_address_order(coroutine: Any) -> None:
