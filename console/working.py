@@ -44,7 +44,6 @@ def worker(
     port: int | None = None,
     host: Host = "127.0.0.1",
     token: Token = None,
-    read_only_token: ReadOnlyToken = None,
 ) -> None:
     """Run workflows and machines until SIGTERM or Ctrl-C.
 
@@ -75,7 +74,7 @@ def worker(
         if token is None:
             terminal.say(f"token: {secret}")
 
-    _serve(runtime, worker_app(runtime, secret, read_only_token), host, port, announce)
+    _serve(runtime, worker_app(runtime, secret), host, port, announce)
 
 
 def _tune_collector() -> None:

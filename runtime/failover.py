@@ -47,11 +47,6 @@ class Failover:
         self._is_outage = _predicate(on)
         self._moved = False
 
-    @property
-    def healthy(self) -> bool:
-        """Whether either runtime is, so that a start has somewhere to go."""
-        return self._primary.healthy or self._secondary.healthy
-
     @overload
     async def start(self, definition: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Run[R]: ...
     @overload

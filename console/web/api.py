@@ -7,17 +7,18 @@ from typing import Any
 
 from msgspec import Struct
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from perdure import MachineRun, Runtime, Status
+from perdure.console import asking, excerpts, starting, timeouts
 from perdure.console import documents as out
-from perdure.console import excerpts, starting, timeouts
 from perdure.console.documents import document
-from perdure.console.web import asks, definitions, exports, inputs, monitoring, paths, repair, streams, wire
+from perdure.console.web import inputs, monitoring, paths, repair, streams, wire
 from perdure.console.web.operations import OPERATIONS, Operation, operation
+from perdure.tooling import exports
 
-__all__ = ["OPERATIONS", "asks", "definitions", "exports", "monitoring", "repair", "routes"]
+__all__ = ["OPERATIONS", "monitoring", "repair", "routes"]
 """A module declares its operations as it is imported."""
 
 Run = MachineRun[Any]
@@ -157,11 +158,24 @@ async def read_stream(request: Request, run: Run, query: inputs.Resume) -> Respo
     return await streams.respond_with_chunks(request, run, paths.segment(request, "name"), query.start)
 
 
+@operation("GET", "/runs/{id}/export", {200: dict[str, Any]})
+async def export_run(run: Run) -> Response:
+    """A run as one file, for `perdure replay`. It holds the run's values and its secret, unencrypted."""
+    return StreamingResponse(await exports.export(run), media_type="application/json")
+
+
 @operation("POST", "/runs/{id}/signal", {202: out.Accepted})
 async def signal_run(run: Run, body: inputs.Signal) -> out.Accepted:
     """Send a signal to a workflow's run."""
     await run.signal(body.name, body.payload, id=body.id)
     return out.Accepted(run.id)
+
+
+@operation("POST", "/runs/{id}/ask", {200: asking.Answered})
+async def ask_run(request: Request, run: Run, body: inputs.Ask) -> asking.Answered:
+    """Send a request to a workflow's run, and get its handler's reply."""
+    async with request.app.state.shutdown.interrupts(request.scope):
+        return await asking.answer(run, body.name, body.payload, body.id, body.timeout)
 
 
 @operation("POST", "/runs/{id}/send", {200: out.Run})

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from perdure import Status
 from perdure.client.step_infos import StepStatus
 from perdure.console.notation import parse_data, parse_pairs
+from perdure.console.timeouts import PATIENCE
 from perdure.core.checks import MAX_NAME, MAX_SECONDS, MAX_TAGS
 from perdure.core.data import Bump
 
@@ -114,6 +115,15 @@ class Signal(Input):
     name: Name
     payload: Any = None
     id: Name | None = None
+
+
+class Ask(Input):
+    """A repeated `id` gets the first answer."""
+
+    name: Name
+    payload: Any = None
+    id: Name | None = None
+    timeout: Annotated[float, Meta(gt=0, le=300, description="Seconds to wait.")] = PATIENCE
 
 
 class Delivery(Input):

@@ -66,11 +66,11 @@ async def _metrics(request: Request) -> Response:
 ROUTES = [Route("/healthz", _healthz), Route("/metrics", _metrics)]
 
 
-def worker_app(runtime: Runtime, token: str, read_only_token: str | None) -> Starlette:
+def worker_app(runtime: Runtime, token: str) -> Starlette:
     """Just those two routes, for `perdure worker --port`."""
     app = Starlette(routes=ROUTES, exception_handlers={Error: _explain})
     app.state.runtime, app.state.health = runtime, Health(runtime)
-    app.state.guard = Guard(token, read_only_token, read_only=True)
+    app.state.guard = Guard(token, None, read_only=True)
     return app
 
 

@@ -149,7 +149,6 @@ async def test_health_needs_no_token_and_tells_nothing_else(monkeypatch):
 
 def test_a_worker_with_a_port_serves_health_and_metrics_and_nothing_else(sqlite_url, monkeypatch):
     monkeypatch.delenv("PERDURE_TOKEN", raising=False)
-    monkeypatch.setenv("PERDURE_READ_ONLY_TOKEN", TOKEN)
     words = "worker", "tests.console.shop:definitions", "--store", sqlite_url, "--port", 0
     with OnTerminal(*words, cwd=ROOT) as screen:
         shown = screen.read("token: ")
@@ -161,6 +160,5 @@ def test_a_worker_with_a_port_serves_health_and_metrics_and_nothing_else(sqlite_
             bearer = {"Authorization": f"Bearer {token[1]}"}
             assert client.get("/healthz").text == "ok\n"
             assert client.get("/metrics").status_code == 401
-            for headers in bearer, BEARER:
-                assert "perdure_nodes 1\n" in client.get("/metrics", headers=headers).text
+            assert "perdure_nodes 1\n" in client.get("/metrics", headers=bearer).text
             assert [client.get(path, headers=bearer).status_code for path in ("/", "/api/runs")] == [404, 404]

@@ -24,9 +24,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
 from perdure import BlockingRuntime, Invalid, Machine, Runtime, State, workflow
+from perdure.client.engine import engine_of
 from perdure.console.starting import check
 from perdure.console.web import create_app
 from perdure.core.values import shape_of, without_notes
+from perdure.definitions.registry import stored_outlines
 from perdure.definitions.schemas import schema_of
 from perdure.storage import MemoryStore
 from tests.console import shop
@@ -387,7 +389,7 @@ def test_what_the_first_release_registered_has_no_schema_and_starts_unchecked(pe
     assert perdure("start", "quick", '"no order"').status == 0
 
 
-async def test_the_api_gives_each_definition_s_schema_and_holds_starts_to_it():
+async def test_the_api_holds_starts_to_the_stored_schema_which_has_no_defaults():
     store = MemoryStore()
     async with Runtime(DEFINITIONS, store=store), Runtime(store=store.sibling()) as bare:
         transport = httpx.ASGITransport(create_app(bare, token=TOKEN))
@@ -398,20 +400,10 @@ async def test_the_api_gives_each_definition_s_schema_and_holds_starts_to_it():
             assert (refused.status_code, refused.json()["code"]) == (400, "invalid")
             assert not [info async for info in bare.runs()]
             assert (await client.post("/runs", json={"workflow": "tally", "args": [1]})).status_code == 201
-            listed = await client.get("/definitions")
-    assert "hunter2" not in listed.text
-    machine, checkout, _, variadic = listed.json()
-    assert (machine["name"], machine["machine"]) == ("ballot", True)
-    assert [tuple(each.values()) for each in variadic["parameters"]] == [
-        ("first", "positional_only", True),
-        ("more", "var_positional", False),
-        ("password", "keyword_only", False),
-        ("named", "var_keyword", False),
-    ]
-    order, rush = checkout["schema"]["properties"].values()
-    assert (checkout["schema"]["required"], rush) == (["order"], {"type": "boolean"})
-    assert (order["title"], order["required"], order["properties"]["total"]["format"]) == (
-        "Order",
-        ["id"],
-        "decimal",
-    )
+        stored = await stored_outlines(engine_of(bare).running())
+    assert "hunter2" not in repr(stored)
+    checkout = next(each.schema for each in stored if each.name == "checkout")
+    order, rush = checkout["properties"].values()
+    assert (checkout["required"], rush) == (["order"], {"type": "boolean"})
+    assert (order["title"], order["required"]) == ("Order", ["id"])
+    assert order["properties"]["total"]["format"] == "decimal"

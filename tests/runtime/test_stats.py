@@ -7,7 +7,6 @@ import pytest
 
 from perdure import (
     BlockingRuntime,
-    Failover,
     Invalid,
     Limit,
     NotFound,
@@ -130,16 +129,14 @@ class Flaky(MemoryStore):
 
 
 async def test_a_client_is_healthy_while_its_last_call_reached_the_store():
-    rt, spare = Runtime(store=(store := Flaky())), Runtime(store="memory://")
+    rt = Runtime(store=(store := Flaky()))
     assert not rt.healthy
     async with rt:
         assert rt.healthy
         store.reads = False
         with pytest.raises(Unavailable):
             await rt.nodes()
-        async with spare:
-            assert not rt.healthy and Failover(rt, spare).healthy
-        assert not Failover(rt, spare).healthy
+        assert not rt.healthy
         store.reads = True
         await rt.nodes()
         assert rt.healthy
