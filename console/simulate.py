@@ -1,7 +1,6 @@
 """`perdure sim`: lists, runs and explores the book of races."""
 
 import difflib
-import json
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -11,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from perdure.console.terminal import print_json
 from perdure.core.errors import NotFound
 from perdure.sim import Failure, Trace
 from perdure.sim.book import Race, races
@@ -35,9 +35,7 @@ def list_races(*, as_json: AsJson = False) -> None:
     """
     book = list(races().values())
     if as_json:
-        _print_json(
-            [{"scenario": r.name, "row": r.row, "fence": r.fence, "summary": r.summary} for r in book]
-        )
+        print_json([{"scenario": r.name, "row": r.row, "fence": r.fence, "summary": r.summary} for r in book])
         return
     width = max(len(race.name) for race in book)
     for race in book:
@@ -182,7 +180,7 @@ def _lanes(trace: Trace) -> Table:
 def _conclude(results: Sequence[dict[str, object]], as_json: bool) -> None:
     failed = sum(not result["passed"] for result in results)
     if as_json:
-        _print_json(results)
+        print_json(results)
     else:
         print(f"{len(results) - failed} passed, {failed} failed")
     if failed:
@@ -191,7 +189,3 @@ def _conclude(results: Sequence[dict[str, object]], as_json: bool) -> None:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))

@@ -128,8 +128,8 @@ class Database(MemoryTables):
                 life.minted.append(max(made, life.minted[0]) if life.minted else made)
         inbox = self._rows[MAIL]
         posted = {key for rows, key, _ in self._undo if rows is inbox and key in inbox.records}
-        for content in _decode(MAIL, [inbox.records[key] for key in sorted(posted)]):
-            changes[content.run].mail.append(content)
+        for mail in _decode(MAIL, [inbox.records[key] for key in sorted(posted)]):
+            changes[mail.run].mail.append(mail)
         return list(changes.values())
 
 

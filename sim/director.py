@@ -42,7 +42,7 @@ class Director:
     def __init__(self, seed: int, budget: int) -> None:
         self._clock = trio.testing.MockClock()
         self._clock.jump(EPOCH)
-        self.now = self._stirred_at = EPOCH
+        self.now = self._active_at = EPOCH
         self.random = random.Random(f"order {seed}")
         self._stay = self.random.uniform(0.5, 0.95)
         self.moments: list[Moment] = []
@@ -82,9 +82,9 @@ class Director:
         """None of its callbacks runs again."""
         self._loops.pop(loop)[0].cancel()
 
-    def stir(self) -> None:
+    def mark_activity(self) -> None:
         """Something has happened that a poll could notice."""
-        self._stirred_at = self.now
+        self._active_at = self.now
 
     def note(self, node: str, text: str) -> None:
         if not self.over:
@@ -176,7 +176,7 @@ class Director:
         if min(timer, poll) > self.now:
             if self.lull(False):
                 return
-            if poll > self._stirred_at + self.patience():
+            if poll > self._active_at + self.patience():
                 if timer == math.inf:
                     self.over = not self.lull(True) or self.over
                     return
@@ -191,7 +191,7 @@ class Director:
             if not loop.frozen:
                 loop.ring(loop.polls)
                 if loop.ring(loop.timers):
-                    self.stir()
+                    self.mark_activity()
 
 
 def listen() -> None:

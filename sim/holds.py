@@ -149,7 +149,7 @@ class Hold(Generic[N]):
 
 
 class Veil:
-    """Hides an event or a letter from one node's loads, until it is lifted or a write shows the node up.
+    """Hides an event or a message from one node's loads, until it is lifted or the node's write is stale.
 
     On the append-only log all that follows is hidden too, as every read is a prefix. The mint-ordered log
     leaves a hole.
@@ -171,15 +171,15 @@ class Veil:
         log = [event for entry in stored.log for event in packing.unpack(entry.events, database.codec)]
         cut = next((index for index, event in enumerate(log) if pattern.fits(row.id, event, log)), None)
         fitting = [pattern.fits_mail(mail.kind, mail.body, database.codec) for mail in stored.mail]
-        content = fitting.index(True) if any(fitting) else None
+        hidden = fitting.index(True) if any(fitting) else None
         if cut is not None and database.mint_ordered:
             database.show(stored, log[:cut] + log[cut + 1 :])
         elif cut is not None:
             database.show(stored, log[:cut])
             row.head, row.turn, row.settled = cut, row.turn - 1, min(row.settled, cut)
-        elif content is not None:
-            row.inbox_head, row.needs_read = row.inbox_read + content, content > 0
-            del stored.mail[content:]
+        elif hidden is not None:
+            row.inbox_head, row.needs_read = row.inbox_read + hidden, hidden > 0
+            del stored.mail[hidden:]
         else:
             return
         self.reads += 1

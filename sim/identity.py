@@ -75,7 +75,7 @@ class Identities:
     def _check_cancels(self, change: Change, changes: Sequence[Change]) -> Iterator[str]:
         """A cancel with no message id is a parent's, so the commit must have written to that parent."""
         row = change.life.row
-        from_parent = any(content.kind == Kind.CANCEL and not content.id for content in change.mail)
+        from_parent = any(mail.kind == Kind.CANCEL and not mail.id for mail in change.mail)
         if from_parent and not any(other.life is self._parents.get(row.seq) for other in changes):
             yield f"{label(row)} was cancelled as the child of a run that did not start it"
 

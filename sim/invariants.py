@@ -56,8 +56,8 @@ class Everything(Query[Contents]):
 
         for entry in await rows_of(t.LOG, "run", "position"):
             runs[entry.run].log.append(entry)
-        for content in await rows_of(t.MAIL, "run", "number"):
-            runs[content.run].mail.append(content)
+        for mail in await rows_of(t.MAIL, "run", "number"):
+            runs[mail.run].mail.append(mail)
         for version in await rows_of(t.DATA, "run", "number"):
             runs[version.run].data.append(version)
         for table in (t.RECEIPTS, t.CHUNKS, t.TAGS, t.TASKS):
@@ -145,7 +145,7 @@ def _read(run: Stored, fold: Fold, codec: Codec, fence: bool) -> Iterator[tuple[
             yield "positions", f"event number {fold.length} has the position {entry.position}"
     if run.row.head != fold.length:
         yield "positions", f"its head is {run.row.head}, but its log has {fold.length} events"
-    numbers = [content.number for content in run.mail]
+    numbers = [mail.number for mail in run.mail]
     if numbers != list(range(run.row.inbox_read + 1, run.row.inbox_head + 1)):
         yield (
             "mail",

@@ -79,7 +79,7 @@ class Monitor:
         for request, outcome in zip(requests, outcomes, strict=True):
             if text := self._describe(node, request, outcome):
                 self._director.note(node, text)
-                self._director.stir()
+                self._director.mark_activity()
             if isinstance(request, q.Append) and isinstance(outcome, q.Appended):
                 row = before.get(request.run)
                 if outcome.behind:
@@ -88,7 +88,7 @@ class Monitor:
                     self._director.violate("owner", f"{node} wrote to {label(row)}, which it did not own")
         self.pauses.before_events(requests, outcomes)
         for change in changes:
-            self._director.stir()
+            self._director.mark_activity()
             self._fold(node, writer, change, change.life.row.id in behind)
         self.pauses.after_events(requests, outcomes)
         for detail in self.identities.check(node, requests, outcomes, changes):
@@ -203,19 +203,19 @@ class Monitor:
             return True
         life = self._database.lives.get(run)
         inbox = [] if life is None else finish_now(self._database.find(MAIL, ("run", "=", life.row.seq)))
-        return any(content.id == message for content in inbox)
+        return any(mail.id == message for mail in inbox)
 
     def sending(self, run: str, message: str, *, to_hook: bool) -> Callable[[], None]:
         """Gives what to call once the sender has been told that its payload is stored."""
         life = self._database.lives.get(run)
-        lap = 0 if life is None else life.row.generation
+        generation = 0 if life is None else life.row.generation
         head = life.row.head if life is not None and to_hook else None
 
         def acknowledged() -> None:
             # If that run has been deleted since, a new one of the same id may have taken the message.
             if life is not None and self._database.lives.get(run) is life:
-                self._acknowledged.append((life, lap, message, head))
-                if self._lacks(life, lap, message, head):
+                self._acknowledged.append((life, generation, message, head))
+                if self._lacks(life, generation, message, head):
                     detail = f"a message to {label(life.row)} was answered before its commit"
                     self._director.violate("answer", detail)
 
@@ -223,8 +223,8 @@ class Monitor:
 
     def finish(self) -> None:
         """Called at rest. A second effect shows as a duplicate; this looks for none at all."""
-        for life, lap, message, head in self._acknowledged:
-            if self._database.lives.get(life.row.id) is life and self._lacks(life, lap, message, head):
+        for life, generation, message, head in self._acknowledged:
+            if self._database.lives.get(life.row.id) is life and self._lacks(life, generation, message, head):
                 self._director.violate("mail", f"a message that {label(life.row)} acknowledged had no effect")
 
     def observed(self, observer: int, info: RunInfo) -> None:
@@ -240,14 +240,14 @@ class Monitor:
                         "observer", f"an observer never heard that {label(life.row)} ended"
                     )
 
-    def _lacks(self, life: Life, lap: int, message: str, head: int | None) -> bool:
-        """A forced cancel drops the inbox, and the turn that continues as new writes none of its own lap.
+    def _lacks(self, life: Life, generation: int, message: str, head: int | None) -> bool:
+        """A forced cancel drops the inbox, and the turn that continues as new logs none of the mail that it took.
 
         For a hook's payload, `head` is where the log stood. A rewind since may have set the hook aside.
         """
         forced = any(isinstance(each, ev.RunCancelled) and each.setback is None for each in life.events)
         rewound = head is not None and any(isinstance(each, ev.RunRewound) for each in life.events[head:])
-        return not (forced or rewound or life.row.generation > lap or self.holds(life.row.id, message))
+        return not (forced or rewound or life.row.generation > generation or self.holds(life.row.id, message))
 
 
 def _ending(info: RunInfo) -> tuple[object, ...]:

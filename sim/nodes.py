@@ -228,7 +228,7 @@ class SimNode:
 
     def _note(self, text: str) -> None:
         self._stage.director.note(self.name, text)
-        self._stage.director.stir()
+        self._stage.director.mark_activity()
 
     async def _outcome(self, process: Process, task: "asyncio.Task[T]") -> T:
         """Waits, on the scenario's loop, for a task on the node's."""

@@ -102,7 +102,7 @@ class Simulation:
         for schedule in await self.stage.world.schedules():
             await self.stage.world.unschedule(schedule.name)
         self._calm = True
-        self.director.stir()
+        self.director.mark_activity()
 
     def _check_script(self) -> None:
         unreached = [str(hold) for hold in self.stage.holds if not hold.reached.done()]

@@ -72,7 +72,7 @@ class SimStore:
         await self._travel(fault if fault is not None and not fault.at % 2 else None)
         if (lost and not link.shielded) or link.cuts != cuts:
             self._director.note(link.name, "LOST REPLY: it cannot tell whether that committed")
-            self._director.stir()
+            self._director.mark_activity()
             raise Unavailable("the simulated store's reply was lost")
         return committed
 
@@ -84,7 +84,7 @@ class SimStore:
         behind = isinstance(query, Load | SweepQuery) and self._written < database.version
         if behind and link.roll("read", 1.0 if isinstance(query, Load) else 0.1):
             self._director.note(link.name, "STALE READ: it sees no commit since its own last")
-            self._director.stir()
+            self._director.mark_activity()
             answer = database.read_as_of(self._written, query)
         else:
             answer = database.read(query)
@@ -128,7 +128,7 @@ class SimStore:
         link, director = self._link, self._director
         cut_off = link.dice is not None and not link.shielded and director.now < self._stage.outage_until
         if cut_off or director.over:
-            director.stir()
+            director.mark_activity()
             raise Unavailable("the simulated store is down")
 
     async def _hold(self, requests: Requests, *, after: bool) -> None:
@@ -136,12 +136,12 @@ class SimStore:
         for hold in self._stage.holds:
             if hold.catches(link.name, after, requests, self._database):
                 self._director.note(link.name, f"HELD {'after' if after else 'before'} {hold.pattern}")
-                self._director.stir()
+                self._director.mark_activity()
                 link.held = True
                 await hold.keep(link.name)
                 link.held = False
                 self._director.note(link.name, "RELEASED")
-                self._director.stir()
+                self._director.mark_activity()
 
     def _notify(self, notices: q.Notices) -> None:
         if not (notices.needs_read or notices.news or notices.due or notices.notes or notices.tasks):

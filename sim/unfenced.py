@@ -77,7 +77,7 @@ def _append_behind(tx: Transaction, row: RunRow, request: q.Append) -> q.Appende
     return outcome
 
 
-def _revive(tx: Transaction, request: q.RetryRun) -> Error | None:
+def _retry_run(tx: Transaction, request: q.RetryRun) -> Error | None:
     refusal = endings.retry_run(tx, request)
     for reopening in () if refusal else request.runs:
         if (row := tx.runs.get(reopening.run)) is not None:
@@ -88,5 +88,5 @@ def _revive(tx: Transaction, request: q.RetryRun) -> Error | None:
 UNFENCED_RULES: Rules = {
     **RULES,
     q.Append: _append,
-    q.RetryRun: _revive,
+    q.RetryRun: _retry_run,
 }

@@ -44,7 +44,7 @@ def create_app(
         exception_handlers={Error: _explain, HTTPException: _explain, ClientDisconnect: _gone},
     )
     app.router.redirect_slashes = False
-    app.state.acting = weakref.WeakValueDictionary()
+    app.state.form_locks = weakref.WeakValueDictionary()
     pages.compile_templates()
     app.state.runtime, app.state.guard, app.state.shutdown = runtime, guard, Shutdown()
     app.state.health = monitoring.Health(runtime)

@@ -9,7 +9,7 @@ from perdure.core.messages import Answer, Kind, MessageContent
 
 
 async def send(node: Node, run: str, content: MessageContent, id: str | None) -> None:
-    """Returns once the transition is accepted or, if the letter waits, once all that it set off rests."""
+    """Returns once the transition is accepted or, if its sender waits, once all that it set off rests."""
     path, ids, gone, refusal = [run], [id], set[str](), ""
     while True:
         try:

@@ -1,1 +1,1 @@
-"""Adapters to other libraries: Hatchet, and the filters for `logging`."""
+"""Adapters to other libraries: Django, Hatchet, two agent frameworks, and `logging`."""

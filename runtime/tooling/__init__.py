@@ -1,1 +1,1 @@
-"""What the console and the simulator are given, beyond the public API."""
+"""What the console and `perdure.testing` are given, beyond the public API."""

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from perdure.actors.node import Node
 from perdure.client.engine import engine_of
+from perdure.client.filters import UNFINISHED
 from perdure.core.codec import Codec
 from perdure.core.errors import CorruptedLog, Error, Invalid, NotFound, RunError
 from perdure.core.failures import Failure, capture
@@ -14,11 +15,9 @@ from perdure.core.ledger import queries
 from perdure.core.ledger.damage import UNREADABLE, Damaged
 from perdure.core.ledger.queries import Stored
 from perdure.core.ledger.records import LogRow
-from perdure.core.ledger.tables import Condition
 from perdure.core.log.events import RunCreated, RunFailed
 from perdure.core.run.behaviour import Command, Definition, Divergence
 from perdure.core.run.replay import Replay, document_of, events_of
-from perdure.core.status import Status
 from perdure.encrypted import check_keys
 from perdure.machines.spec import MachineSpec
 from perdure.runtime import Runtime, unopened_node
@@ -28,7 +27,6 @@ from perdure.workflows.spec import WorkflowSpec
 T = TypeVar("T")
 
 _PAGE = 100
-_UNFINISHED: Condition = ("status", "in", [status.value for status in Status if not status.finished])
 
 
 class Rehearsed(NamedTuple):
@@ -56,7 +54,7 @@ async def rehearse(runtime: Runtime) -> AsyncGenerator[Rehearsed, None]:
     try:
         await node.open()
         await check_keys(node)
-        total = sum((await node.storage.read(queries.Counts([_UNFINISHED]))).values())
+        total = sum((await node.storage.read(queries.Counts([UNFINISHED]))).values())
         async for stored in _unfinished(node):
             row, outcome = stored.row, await judge(node.definitions, stored, node.codec, node.storage.store)
             fault = outcome if isinstance(outcome, Error) else None
@@ -67,13 +65,13 @@ async def rehearse(runtime: Runtime) -> AsyncGenerator[Rehearsed, None]:
 
 async def _unfinished(node: Node) -> AsyncIterator[Stored]:
     """In one pass by key, so a run that changes status meanwhile is still met once."""
-    where = [_UNFINISHED]
+    where = [UNFINISHED]
     while rows := (await node.storage.read(queries.Listing(where, _PAGE)))[0]:
         loaded = await node.storage.read(queries.Load([row.id for row in rows]))
         for row in rows:
             if (stored := loaded.pop(row.id, None)) is not None and not stored.row.ending:
                 yield stored
-        where = [_UNFINISHED, ("seq", "<", rows[-1].seq)]
+        where = [UNFINISHED, ("seq", "<", rows[-1].seq)]
 
 
 async def judge(
@@ -96,9 +94,9 @@ async def judge(
     known_type = None if known_failure is None else known_failure.name
     try:
         front = await store.read(queries.LogPage(row, 0)) if stored.more_log else stored.log
-        misfit = None if front is None else _misfit(definition, stored, front, codec)
-        if misfit is not None and capture(misfit).name != known_type:
-            return _caused_by(misfit, RunError(f"would fail: {misfit}", row.id, row.workflow))
+        mismatch = None if front is None else _type_mismatch(definition, stored, front, codec)
+        if mismatch is not None and capture(mismatch).name != known_type:
+            return _caused_by(mismatch, RunError(f"would fail: {mismatch}", row.id, row.workflow))
         replayed = await dry_run(definition, stored, codec, store)
     except Divergence as divergence:
         return _caused_by(divergence.__cause__, CorruptedLog(f"would diverge: {divergence}"))
@@ -117,7 +115,9 @@ def _caused_by(cause: BaseException | None, fault: Error) -> Error:
     return fault
 
 
-def _misfit(definition: object, stored: queries.Stored, front: list[LogRow], codec: Codec) -> Invalid | None:
+def _type_mismatch(
+    definition: object, stored: queries.Stored, front: list[LogRow], codec: Codec
+) -> Invalid | None:
     """Why today's types refuse a workflow's arguments or a machine's document."""
     check: Callable[[], object]
     if isinstance(definition, WorkflowSpec):

@@ -60,7 +60,7 @@ async def submit(request: Request, form: Form) -> Done:
     do, confirmed = request.query_params.get("do", ""), forms.whole_field(form, "count") or 0
     moment = parse_instant(form.get("moment", ""), "the form's moment")
     selection = wire.runtime_of(request).select(**await _filters(request, do, moment))
-    async with forms.turn(request, "bulk", request.url.query):
+    async with forms.lock(request, "bulk", request.url.query):
         if (count := await selection.count()) > confirmed:
             raise WrongState(f"Nothing was done: {count:,} runs match now, and you confirmed {confirmed:,}.")
         result = await _perform(selection, do, form)

@@ -70,7 +70,7 @@ async def submit(request: Request, form: Form) -> Done:
                 done.details = unless_known(name, in_use, "No run is using it now.", " Did you mean")
             return done
         case "trigger":
-            async with forms.turn(request, "schedule", name):
+            async with forms.lock(request, "schedule", name):
                 if ((await _schedule(runtime, name)).last_run or "") != form.get("last_run", ""):
                     raise WrongState("Nothing was done: it has started a run since this form was opened.")
                 return Done("Started.", forms.run_path((await runtime.trigger(name)).id), visit=True)

@@ -1,4 +1,4 @@
-"""What all of the dashboard's forms share: reading their fields, taking turns, and telling the outcome."""
+"""What all of the dashboard's forms share: reading their fields, locking, and telling the outcome."""
 
 import asyncio
 import functools
@@ -65,10 +65,10 @@ def in_page_words(message: str) -> str:
     return message
 
 
-def turn(request: Request, *subject: str) -> asyncio.Lock:
+def lock(request: Request, *subject: str) -> asyncio.Lock:
     """Held from the check of what the operator saw until the action is durable."""
-    lock: asyncio.Lock = request.app.state.acting.setdefault(subject, asyncio.Lock())
-    return lock
+    held: asyncio.Lock = request.app.state.form_locks.setdefault(subject, asyncio.Lock())
+    return held
 
 
 def json_field(form: Form, name: str, title: str) -> Any:

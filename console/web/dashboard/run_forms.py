@@ -120,7 +120,7 @@ def _preview(calls: list[tuple[str, str, bool]]) -> dict[str, object]:
 async def submit(request: Request, form: Form) -> Done:
     runtime = wire.runtime_of(request)
     run, do = runtime.get(paths.segment(request, "id")), forms.choice(form.get("do", ""), _ACTIONS)
-    async with forms.turn(request, "run", run.id, do):
+    async with forms.lock(request, "run", run.id, do):
         submitted = _Submitted(runtime, run, await run.info(), await progress_of(run), form)
         if await _is_repeated(submitted, do):  # else its own effect would seem to have overtaken it
             done = await _ACTIONS[do].perform(submitted._replace(repeated=True))
