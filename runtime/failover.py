@@ -54,7 +54,10 @@ class Failover:
     @overload
     async def start(self, definition: Startable, /, *args: Any, **kwargs: Any) -> Run[Any]: ...
     async def start(self, definition: Any, /, *args: Any, **kwargs: Any) -> Run[Any]:
-        """As `Runtime.start`, for a definition with an `id` or a `key` among its options."""
+        """As `Runtime.start`, for a definition with an `id` or a `key` among its options.
+
+        Raises `KeyRequired` for one that has neither, since the start may be sent to both stores.
+        """
         if not isinstance(definition, Startable | str):
             raise Invalid(f"start takes a workflow or a machine, not {type(definition).__name__}")
         if isinstance(definition, str) or not (
@@ -93,7 +96,7 @@ class Failover:
     @overload
     async def find(self, definition: Machine | str, key: str) -> MachineRun[Any]: ...
     async def find(self, definition: Any, key: str) -> Run[Any]:
-        """The newest run with this key, in those of the two stores that answer."""
+        """The newest run with this key, in those of the two stores that answer. Raises `NotFound`."""
         found: Run[Any] = await self._either(lambda runtime: runtime.find(definition, key))
         if engine_of(found) is engine_of(self._primary):
             try:
@@ -106,7 +109,7 @@ class Failover:
         return found
 
     async def deliver(self, token: str, payload: object = None, *, id: str | None = None) -> Run[Any]:
-        """Delivers to the hook that holds the token, in the primary store or else in the secondary."""
+        """As `Runtime.deliver`, in the primary store or else in the secondary."""
         return await self._either(lambda runtime: runtime.deliver(token, payload, id=id))
 
     async def _either(self, call: Callable[[Runtime], Awaitable[R]]) -> R:

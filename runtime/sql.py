@@ -38,6 +38,8 @@ def transactional(begin: Callable[[], Any]) -> _Decorator[Any]:
     its end, such as SQLAlchemy's `Session.begin` or Django's `atomic`. The function gets what it yields as
     its first argument, which callers leave out. The step's result commits with its writes, in the table
     `perdure_step_results`, and a repeat of the step gets that result.
+
+    Raises `Invalid` if `begin` is no function, or if the decorated one has no parameter for the session.
     """
     if not callable(begin) or hasattr(type(begin), "__enter__") or hasattr(type(begin), "__aenter__"):
         raise Invalid(

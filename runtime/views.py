@@ -62,6 +62,7 @@ class RunInfo(_WithEnding):
     paused: bool = False
     """It is paused, or its workflow is, or it is held at a paused step."""
     forked_from: str | None = None
+    """The id of the run that it is a fork of."""
 
     @property
     def failure(self) -> RunError | Cancelled | None:
@@ -88,12 +89,17 @@ class Event:
 
     __slots__ = ("_event", "_rejected", "duplicate", "position")
 
+    position: int
+    """Its place in the log, counted from 1."""
+    duplicate: bool
+
     def __init__(self, position: int, event: ev.Event, duplicate: bool, rejected: Mapping[str, str]) -> None:
         self.position, self.duplicate = position, duplicate
         self._event, self._rejected = event, rejected
 
     @property
     def type(self) -> str:
+        """Such as "step_completed"."""
         return ev.type_name(self._event)
 
     @property
@@ -103,6 +109,7 @@ class Event:
 
     @property
     def at(self) -> datetime:
+        """When it was recorded, in UTC."""
         return _time(self._event.at)
 
     @property
@@ -145,18 +152,24 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class DataVersion:
+    """One version of a run's document, as `run.data()` and `run.history()` give it."""
+
     data: Json
     version: str
     ordinal: int
     """Counts from 1 within one version."""
     latest: bool
     etag: str
+    """It differs for each version, so it can serve as an HTTP `ETag`."""
     at: datetime
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Chunk:
+    """One value that a run has emitted, as `run.stream()` gives it."""
+
     index: int
+    """Its place in the stream, counted from 0."""
     value: Any
     call: int
     """One number for each step call; 0 for the body."""

@@ -89,6 +89,7 @@ class Faults:
 
     @classmethod
     def only(cls, *kinds: str) -> Self:
+        """Just these kinds, as in `Faults.only("crash")`. Raises `Invalid` for an unknown one."""
         _check_kinds(kinds)
         return cls(plan=None, **{kind: kind in kinds for kind in KINDS})
 

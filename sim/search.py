@@ -48,7 +48,12 @@ class Report:
 def run(
     scenario: Scenario, definitions: Iterable[Any], *, seed: int = 0, **options: Unpack[Options]
 ) -> Trace:
-    """Simulates the scenario once, by default with no faults. Raises `Failure`."""
+    """Simulates `scenario(world)` once, on nodes that have the `definitions`, by default with no faults.
+
+    `seed` decides the order of the nodes' turns, and the faults if there are any. The options are `nodes`,
+    `faults`, `steps`, `resources`, `plugins`, `settings`, `budget`, `fence` and `log`. Raises `Failure` if
+    the scenario raises or a rule is broken, and `Invalid` for a wrong option.
+    """
     setup = _setup(scenario, definitions, options)
     trace, cause = play(setup, checks.whole(seed, "seed", least=0))
     if trace.violations:
@@ -63,7 +68,11 @@ def explore(
     seeds: int | Iterable[int] = 100,
     **options: Unpack[Options],
 ) -> Report:
-    """Simulates it under faults for each seed. The first that fails is shrunk, and raises `Failure`."""
+    """As `run`, once for each seed, and by default with all kinds of fault.
+
+    `seeds` is a count, or the seeds themselves. The first that fails is shrunk to its fewest faults, and
+    raises `Failure`.
+    """
     return search(_setup(scenario, definitions, {"faults": Faults(), **options}), seeds, options)
 
 

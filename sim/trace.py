@@ -56,6 +56,11 @@ class Trace:
 class Failure(AssertionError):
     """A scenario failed, or the runtime broke one of its rules. What the scenario raised is `__cause__`."""
 
+    trace: Trace
+    seed: int
+    faults: tuple[Fault, ...]
+    """Those that struck. `explore` has shrunk them to the fewest that still break the same rule."""
+
     def __init__(self, trace: Trace, call: str) -> None:
         self.trace, self.seed, self.faults = trace, trace.seed, trace.faults
         self._call = call

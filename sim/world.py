@@ -69,6 +69,7 @@ class World(SimRuntime):
 
     @property
     def duplicates(self) -> list[Copy]:
+        """Each copy of an event that has been stored, with the node that wrote it."""
         return list(self._stage.monitor.copies)
 
     @property

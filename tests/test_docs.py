@@ -1,11 +1,15 @@
 """The code in the docs runs: a page's Python blocks, in order, are one script."""
 
+import inspect
+import pydoc
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.promises.test_surface import promised
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
@@ -38,3 +42,16 @@ def test_every_link_leads_to_a_file():
         if not (page.parent / target).exists()
     ]
     assert not broken
+
+
+def test_the_reference_can_find_every_promised_attribute():
+    """It is read from the source, by a tool that passes over `self.a, self.b = ...`."""
+    unseen = set()
+    for path in filter(re.compile(r"perdure[\w.]*\.[A-Z]\w*").fullmatch, lines := promised()):
+        for base in getattr(pydoc.locate(path), "__mro__", ()):
+            made = vars(base).get("__init__")
+            if inspect.isfunction(made) and made.__code__.co_filename.endswith(".py"):
+                targets = re.findall(r"^ +(self\.\w+(?:, self\.\w+)+) =", inspect.getsource(made), re.M)
+                names = set(re.findall(r"self\.(\w+)", " ".join(targets))) - {*inspect.get_annotations(base)}
+                unseen |= {f"{path}.{name}" for name in names} & lines
+    assert unseen <= {"perdure.Ask.type"}

@@ -80,6 +80,9 @@ def _iterating(
 class BlockingRun(_Front, Generic[R_co]):
     """A `Run` whose calls block."""
 
+    id: str
+    created: bool
+    """Whether the start that returned this handle made the run."""
     _behind: Run[R_co]
 
     def __init__(self, bridge: Bridge, run: Run[R_co]) -> None:
@@ -248,6 +251,7 @@ class BlockingRuntime(_Front):
 
     @property
     def capabilities(self) -> Capabilities:
+        """As `Runtime.capabilities`."""
         return self._behind.capabilities
 
     @property

@@ -16,6 +16,7 @@ class ContextFilter(logging.Filter):
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Adds the fields, and returns true."""
         for name, value in zip(_FIELDS, _whereabouts(), strict=True):
             vars(record).setdefault(name, value)
         return True
@@ -33,5 +34,6 @@ class ReplayFilter(logging.Filter):
     """Drops what a workflow's body logs during replay. Add it to a handler, or to the body's logger."""
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """False for a record that a body logs while it is replayed."""
         replayer = current_replayer()
         return replayer is None or not replayer.replaying

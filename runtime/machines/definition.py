@@ -14,7 +14,10 @@ class Machine(Startable):
 
     The first of `states` is the initial one. `schema` is a type that the document must fit after each
     change. `on_cancel`, `on_complete` and `on_timeout` run when the machine is stopped in that way;
-    `on_cancel` also runs after `run.fail()`.
+    `on_cancel` also runs after `run.fail()`. `on_update` runs after each update. The `shared` transitions
+    and `catch` apply in every state that is not final.
+
+    Raises `Invalid` for a wrong part, an unknown state, or a state that nothing leads to.
     """
 
     _spec: MachineSpec

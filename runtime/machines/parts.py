@@ -51,7 +51,13 @@ class Spawn:
 
 
 class Send:
-    """A task that queues a transition at another machine, and does not wait. `payload` may be a function."""
+    """A task that queues a transition at another machine, and does not wait.
+
+    `target` is `PARENT`, or a function from the data to a run's id. `payload` may be a function of the data.
+    """
+
+    name: str
+    """The transition's."""
 
     def __init__(self, target: Target, name: str, payload: object = None) -> None:
         self.target, self.name = _target(target, "Send"), checks.text(name, "Send's name")
@@ -59,7 +65,10 @@ class Send:
 
 
 class Update:
-    """A task that queues an update at another machine, and does not wait. `delta` may be a function."""
+    """A task that queues an update at another machine, and does not wait.
+
+    `target` is as for `Send`. `delta` is a JSON Merge Patch, or a function of the data that gives one.
+    """
 
     def __init__(self, target: Target, delta: object) -> None:
         self.target, self.delta = _target(target, "Update"), _setting(delta, "Update's delta", encode_object)
@@ -73,6 +82,10 @@ Groups: TypeAlias = tuple[tuple[Task, ...], ...]
 
 class On:
     """A transition that is sent from outside. With no `to` it re-enters the current state.
+
+    `payload` is the type of what the sender gives. That is merged into the data, under the key `into` if
+    there is one, and raises the part of the version that `bump` names. Then the `tasks` run. `only` names
+    the states in which a shared transition applies.
 
     `when(data)` is a guard. `check` is a step that gets the document and the payload before the payload is
     merged; if it raises, the sender gets that error, and the transition is not taken.
