@@ -1,20 +1,29 @@
 """Starts a run from plain JSON, which is first checked against the schema that a worker has registered."""
 
 from collections.abc import Mapping, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 from perdure import Invalid, Run, Runtime
 from perdure.console.timeline import clip
 from perdure.core.call_note import without_note
-from perdure.core.values import canonical
+from perdure.core.values import canonical, shape_of
 from perdure.definitions.registry import Remote
-from perdure.definitions.schemas import Schema
+from perdure.definitions.schemas import Schema, schema_of
 from perdure.definitions.startable import Startable, spec_of
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError
 
 _MOST_PARTS_EXPLAINED = 2000
+_READ_AS = "readAs"
+_KINDS: dict[str, Any] = {"integer": int} | {
+    schema_of(kind)["format"]: kind for kind in (date, datetime, time, timedelta, Decimal, UUID)
+}
+"""The types that JSON Schema is too lax about: it takes 5.0 for an integer, and knows no calendar."""
+_SCHEMAS = [(name, schema_of(each)) for name, kind in _KINDS.items() for each in (kind, kind | None)]
 
 
 async def start(
@@ -32,8 +41,10 @@ def check(schema: Schema, arguments: dict[str, Any], title: str) -> None:
     import jsonschema_rs  # it is slow to load, and most commands do without it
 
     for name, value in arguments.items():
-        expected = schema.get("properties", {}).get(name, {})
-        validator = jsonschema_rs.validator_for(expected, validate_formats=False, offline=True, mask="it")
+        expected = _with_readers(schema.get("properties", {}).get(name, {}))
+        validator = jsonschema_rs.validator_for(
+            expected, keywords={_READ_AS: _Reader}, validate_formats=False, offline=True, mask="it"
+        )
         if validator.is_valid(value):
             continue
         where = f"argument {name!r} of {title}"
@@ -47,6 +58,30 @@ def check(schema: Schema, arguments: dict[str, Any], title: str) -> None:
             path = "".join(f"[{part}]" if type(part) is int else f".{part}" for part in cause.instance_path)
             where += f" at ${clip(path, 200)}" if path else ""
             raise Invalid(f"{where} does not fit its type: {_complaint(cause, expected)}") from None
+
+
+def _with_readers(schema: Any) -> Any:
+    """Adds the keyword `readAs` wherever the schema is that of one of `_KINDS`, or of it or `None`."""
+    if isinstance(schema, list):
+        return [_with_readers(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    marked = {key: _with_readers(value) for key, value in schema.items()}
+    for name, own in _SCHEMAS:
+        if own.items() <= schema.items():
+            marked[_READ_AS] = name
+    return marked
+
+
+class _Reader:
+    """The keyword `readAs`, which reads a value as a worker would."""
+
+    def __init__(self, parent_schema: Schema, name: str, schema_path: object) -> None:
+        self._shape = shape_of(_KINDS[name] | None)
+
+    def validate(self, instance: Any) -> None:
+        if type(instance) is not int:
+            self._shape.decode(canonical(instance), "it")
 
 
 def _likeliest(error: "ValidationError") -> "ValidationError":
@@ -67,6 +102,8 @@ def _complaint(error: "ValidationError", schema: Any) -> str:
     given = clip(canonical(error.instance).decode(), 100)
     if keyword == "pattern":
         return f"{given} is not a valid {schema['format']}"
+    if keyword == _READ_AS:
+        return f"{given} is not a valid {schema[_READ_AS]}"
     if keyword == "type":
         declared = schema["type"] if isinstance(schema["type"], str) else schema["type"][0]
         return f"expected {declared}, got {given}"
