@@ -241,7 +241,7 @@ class Monitor:
                     )
 
     def _lacks(self, life: Life, generation: int, message: str, head: int | None) -> bool:
-        """A forced cancel drops the inbox, and the turn that continues as new logs none of the mail that it took.
+        """A forced cancel drops the inbox, and a turn that continues as new does not log its mail.
 
         For a hook's payload, `head` is where the log stood. A rewind since may have set the hook aside.
         """

@@ -159,8 +159,10 @@ async def read_stream(request: Request, run: Run, query: inputs.Resume) -> Respo
 
 
 @operation("GET", "/runs/{id}/export", {200: dict[str, Any]})
-async def export_run(run: Run) -> Response:
+async def export_run(request: Request, run: Run) -> Response:
     """A run as one file, for `perdure replay`. It holds the run's values and its secret, unencrypted."""
+    if not request.state.may_write:
+        raise wire.ReadOnly("an export has the secret behind the run's tokens, so read-only access gets none")
     return StreamingResponse(await exports.export(run), media_type="application/json")
 
 

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from perdure import Error, Invalid, Runtime
 from perdure.console.web import api, bodies, dashboard, monitoring, openapi, pages, paths, webhooks, wire
 from perdure.console.web.guard import Guard
+from perdure.console.web.masking import masking
 from perdure.console.web.shutdown import Shutdown
 from perdure.console.web.uploads import Uploads
 
@@ -34,6 +35,9 @@ def create_app(
 
     It may be mounted under any prefix. Every route but `/healthz` and the webhooks' needs the `token`.
     `read_only_token` lets its holder only look. With `read_only` nobody can write, not even a webhook.
+    Those who only look get no export, and see no token that perdure has made for a hook.
+
+    Raises `Invalid` for a token that is not 1 to 512 ASCII characters with no spaces, and for two equal ones.
     """
     if not isinstance(runtime, Runtime):
         raise Invalid(f"create_app takes a Runtime, not a {type(runtime).__name__}")
@@ -78,6 +82,8 @@ class _Gate:
             answer = await _explain(request, error)
         except ClientDisconnect:
             return
+        if getattr(request.state, "may_write", None) is False:
+            send = masking(send, wire.runtime_of(request))
         await (answer or self._app)(scope, receive, send_with_headers)
 
     async def _admit(self, request: Request) -> Response | None:
@@ -88,8 +94,11 @@ class _Gate:
             self._guard.check_webhook()
             return None
         wire.check_query(request)
-        if _area(request) in ("api", "metrics"):
+        if _area(request) == "metrics":
             self._guard.check_api(request)
+            return None
+        if _area(request) == "api":
+            request.state.may_write = self._guard.check_api(request)
             return None
         query = request.query_params
         rest = urlencode([pair for pair in query.multi_items() if pair[0] not in ("token", "sign-in")])

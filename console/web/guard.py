@@ -1,6 +1,6 @@
 """Who may come in: a caller with a token, or a browser that has shown one and is on one of our pages.
 
-Who may only read is refused by the request's method, so no route has to ask.
+Who may only read is refused by the request's method, so no route that writes has to ask.
 """
 
 import hmac
@@ -38,11 +38,12 @@ class Guard:
         scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
         return _look_up(credentials.strip(), self._tokens) if scheme.lower() == "bearer" else None
 
-    def check_api(self, request: Request) -> None:
-        """No site can make a browser send this header, so the API needs no other defence."""
+    def check_api(self, request: Request) -> bool:
+        """Returns whether the caller may write. No site can make a browser send the header."""
         if (writes := self._bearer(request)) is None:
             raise wire.Unauthorized("the token is missing or wrong; send `Authorization: Bearer TOKEN`")
         self._check_method(request, writes)
+        return writes
 
     def check_page(self, request: Request) -> bool:
         """Returns whether the caller may write."""

@@ -123,7 +123,8 @@ async def render_live(
     gather: Callable[[], Awaitable[Mapping[str, object]]] | None = None,
 ) -> Response:
     """Open pages ask every second. While `basis` is the same, nothing is gathered or rendered."""
-    digest = hashlib.blake2b(ascii((basis, request.state.may_write)).encode(), digest_size=12)
+    # It is short, so that `masking` does not take it for a token.
+    digest = hashlib.blake2b(ascii((basis, request.state.may_write)).encode(), digest_size=8)
     etag = f'"{digest.hexdigest()}"'
     if unchanged := wire.unchanged(request, etag):
         return unchanged

@@ -103,10 +103,10 @@ async def has_message(run: Run[Any], id: str, token: str | None = None, *, web: 
     return bool(await engine_of(run).running().storage.read(queries.Find(RECEIPTS, [("key", "=", key)])))
 
 
-async def statuses_of(run: Run[Any], others: Iterable[str]) -> dict[str, Status]:
-    """Of those of the other runs in its store that exist."""
-    ids = list(others)
-    rows = await engine_of(run).running().storage.read(queries.Find(RUNS, [("id", "in", ids)])) if ids else []
+async def statuses_of(holder: Runtime | Run[Any], others: Iterable[str]) -> dict[str, Status]:
+    """Of those runs with these ids that its store has."""
+    storage, ids = engine_of(holder).running().storage, list(others)
+    rows = await storage.read(queries.Find(RUNS, [("id", "in", ids)])) if ids else []
     return {row.id: row.status for row in rows}
 
 

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -165,8 +165,11 @@ def _kind_and_name(event: ev.StepCreated | ev.ChildCreated) -> tuple[str, str]:
     return "spawn" if event.detached else "child", event.workflow
 
 
-async def index_of(run: Run[Any], search: str = "") -> LogIndex:
-    """`search` is an item's id, or text in its name, arguments, payload, result or error, in any case."""
+async def index_of(run: Run[Any], search: str = "", shown: Callable[[str], str] = str) -> LogIndex:
+    """`search` is an item's id, or text in its name, arguments, payload, result or error, in any case.
+
+    It looks only in what `shown` gives of each, or searches could spell out what is kept from the caller.
+    """
     node, search = engine_of(run).running(), search.strip().lower()
     while rows := await node.storage.read(Find(RUNS, [("id", "=", run.id)])):
         entries, matches = list[Entry](), set[int]()
@@ -175,7 +178,7 @@ async def index_of(run: Run[Any], search: str = "") -> LogIndex:
                 if start and not entries:  # its first row may begin before `start`
                     start = page[0].position - len(events_of(page[:1], node.codec))
                 new = _entries(page, node.codec, start + len(entries))
-                matches.update(_matching(new, search) if search else ())
+                matches.update(_matching(new, search, shown) if search else ())
                 _drop_large_values(page, new)
                 entries += new
                 await asyncio.sleep(0)
@@ -194,7 +197,7 @@ def _entries(page: list[LogRow], codec: Codec, after: int) -> list[Entry]:
     return entries_of(page, codec, after)
 
 
-def _matching(entries: list[Entry], search: str) -> Iterable[int]:
+def _matching(entries: list[Entry], search: str, shown: Callable[[str], str]) -> Iterable[int]:
     if named := re.fullmatch(r"(?:step|child|wait|hook)-([0-9]{1,9})", search):
         yield int(named[1])
         return
@@ -202,7 +205,7 @@ def _matching(entries: list[Entry], search: str) -> Iterable[int]:
     for position, event in entries:
         for name in _FIELDS[type(event)]:
             value = getattr(event, name)
-            text = (bytes(value).decode() if type(value) is Raw else str(value or "")).lower()
+            text = shown(bytes(value).decode() if type(value) is Raw else str(value or "")).lower()
             if search in text or as_json in text or as_string in text:
                 yield event.entity or -position
 

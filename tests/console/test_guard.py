@@ -1,15 +1,16 @@
 """Who is let in to the API and the dashboard."""
 
 import re
+from urllib.parse import quote
 
 import httpx
 import pytest
 
-from perdure import Invalid, Runtime
+from perdure import Invalid, Runtime, Webhook, emit, set_attributes, step, update_data, workflow
 from perdure.console.web import create_app
 from tests.console import shop
 from tests.console.serving import BEARER, TOKEN
-from tests.waiting import reaches
+from tests.waiting import eventually, reaches
 
 
 @pytest.fixture
@@ -146,3 +147,62 @@ async def test_only_a_read_only_server_refuses_webhooks(rt, method):
     for read_only, status in (True, 403), (False, 202):
         app = create_app(rt, token=TOKEN, read_only_token="reader", read_only=read_only)
         assert (await client_of(app).request(method, path)).status_code == status
+
+
+ODD = [10**30, 1.2345678901234567e300, "\x1b" + "a" * 30]
+"""Their JSON has what looks like a token, and must stay valid."""
+
+
+@step
+async def register(*values):
+    await emit(values[0])
+
+
+@workflow
+async def telling():
+    """Puts its webhook's token wherever a run can, also where a page cuts it short."""
+    async with Webhook() as hook:
+        set_attributes({"path": hook.path})
+        update_data({"token": hook.token, "long": "x" * 170 + hook.token, "odd": ODD})
+        await register(hook.token, quote(hook.path, safe=""), "x" * 3870 + hook.token)
+        await shop.echo(hook.token)
+        await hook.receive()
+        raise ValueError(hook.path)
+
+
+@pytest.mark.parametrize(("token", "read_only"), [("reader", False), (TOKEN, True)])
+async def test_a_reader_sees_no_webhooks_token_while_it_is_open_or_a_retry_could_open_it(token, read_only):
+    async with Runtime([telling, shop.echo], store="memory://") as rt:
+        app = create_app(rt, token=TOKEN, read_only_token="reader", read_only=read_only)
+        reader = client_of(app, headers={"Authorization": f"Bearer {token}"})
+        writer = client_of(create_app(rt, token=TOKEN), headers=BEARER)
+        run = await rt.start(telling.options(id="shop/" + "ab" * 16))
+        await eventually(lambda: rt.select(parent=run.id, status="completed").count())
+        path, page = (await reaches(run, "waiting")).attributes["path"], f"/runs/{quote(run.id, safe='')}"
+        secret, child = path.removeprefix("/webhooks/"), (await run.steps())[-1].child
+        urls = ["/api/runs", page, f"{page}/events", f"/runs/{child}", f"/api/runs/{child}/result"]
+        urls += [f"/api{page}{part}" for part in ("", "/events", "/steps", "/data", "/history")]
+
+        async def check(*more):
+            for url in (*urls, *more):
+                assert secret in (await writer.get(url)).text, url
+                answer = await reader.get(url)
+                assert answer.status_code == 200 and secret[:20] not in answer.text, url
+
+        await check("/")
+        assert (await writer.post(path)).status_code == 202
+        await reaches(run, "failed")
+        await check(
+            "/", "/overview", *(f"/api{page}/{part}" for part in ("result", "watch", "streams/default"))
+        )
+
+        assert (await reader.get(f"/api{page}/export")).status_code == 403
+        for client, finds in (writer, True), (reader, False):
+            found = await client.get(page, params={"search": secret[:8]})
+            assert ("Nothing matches" not in found.text) is finds
+
+        assert [each["id"] for each in (await reader.get("/api/runs")).json()["runs"]] == [child, run.id]
+        assert (await reader.get(f"/api{page}/data")).json()["data"]["odd"][:2] == ODD[:2]
+        shown = await reader.get(page)
+        assert f'href="{page}/events"' in shown.text and f'href="/runs/{child}"' in shown.text
+        assert shown.headers["etag"].strip('"') in shown.text

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -18,6 +18,7 @@ from perdure.console.differences import Change, differences
 from perdure.console.web import pages, paths, wire
 from perdure.console.web.dashboard import step_rows
 from perdure.console.web.dashboard.diagram import draw
+from perdure.console.web.masking import masked
 from perdure.console.web.pages import VALUE_WIDTH
 from perdure.tooling.inspection import Progress, progress_of, statuses_of
 from perdure.tooling.log_index import index_of
@@ -58,13 +59,16 @@ async def show(request: Request) -> Response:
         ],
         "related": await statuses_of(run, filter(None, [info.parent, info.forked_from])),
     }
+    shown = str if request.state.may_write else masked
     tick = None if info.status.finished else time.time() // (_REDRAW + progress.events // 1000)
     return await pages.render_live(
-        request, "run.html", (values, tick), values, lambda: _gather(run, info, progress, query)
+        request, "run.html", (values, tick), values, lambda: _gather(run, info, progress, query, shown)
     )
 
 
-async def _gather(run: MachineRun[Any], info: RunInfo, progress: Progress, query: _Query) -> dict[str, Any]:
+async def _gather(
+    run: MachineRun[Any], info: RunInfo, progress: Progress, query: _Query, shown: Callable[[str], str]
+) -> dict[str, Any]:
     shape = await run.diagram() if progress.machine else None
     values = {
         "unread": Counter((mail.kind, mail.name) for mail in progress.unread if mail.kind != "probe"),
@@ -76,13 +80,15 @@ async def _gather(run: MachineRun[Any], info: RunInfo, progress: Progress, query
         "sleeping": bool(awaited(info, "sleep until ") or awaited(info, "its start, ")),
     }
     try:
-        return values | await _stored(run, progress, query) | {"damage": None}
+        return values | await _stored(run, progress, query, shown) | {"damage": None}
     except CorruptedLog as damage:  # the page must still offer to cancel such a run
         return values | {"damage": str(damage), "hooks": [], "landmarks": {}, "culprit": None}
 
 
-async def _stored(run: MachineRun[Any], progress: Progress, query: _Query) -> dict[str, Any]:
-    index = await index_of(run, query.search)
+async def _stored(
+    run: MachineRun[Any], progress: Progress, query: _Query, shown: Callable[[str], str]
+) -> dict[str, Any]:
+    index = await index_of(run, query.search, shown)
     wanted = {1, index.stop_request, index.ending} - {0}
     landmarks = {event.position: event.data for event in await excerpts.scattered(run, wanted, VALUE_WIDTH)}
     history = await run.history(last=_VERSIONS_READ)
