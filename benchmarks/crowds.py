@@ -65,7 +65,7 @@ async def build(store: str, runs: int, due: bool) -> Figures:
     return {}
 
 
-def _spread(runs: int, most: int) -> list[int]:
+def spread(runs: int, most: int) -> list[int]:
     """Numbers of runs from all over the store, with copies of every original among them."""
     return list(range(runs - 1, -1, -(runs // most // ORIGINALS * ORIGINALS + 1)))[:most]
 
@@ -76,7 +76,7 @@ async def hold(store: str, runs: int, woken: int) -> Figures:
         empty = resident_mib()
     bodies.clear()
     async with Runtime([parked], store=store, max_resident=1000) as rt:
-        numbers = _spread(runs, woken)
+        numbers = spread(runs, woken)
         handles = [rt.get(f"run-{number:07}", of=parked) for number in numbers]
         for batch in batches(len(handles)):
             await asyncio.gather(*(handles[index].signal("unheeded") for index in batch))
@@ -98,7 +98,7 @@ async def drain(store: str, runs: int) -> Figures:
             await asyncio.sleep(0.02)
         await until_all(rt, napping, Status.COMPLETED, runs)
         seconds = time.perf_counter() - began
-        numbers = _spread(runs, 100)
+        numbers = spread(runs, 100)
         results = [await rt.get(f"run-{number:07}", of=napping).result() for number in numbers]
     expect(results, [number % ORIGINALS for number in numbers], "the results")
     return {"seconds": seconds}

@@ -16,6 +16,7 @@ from benchmarks import (
     executors,
     extremes,
     machines,
+    migration,
     network,
     nodes,
     on_redis,
@@ -71,6 +72,18 @@ async def test_a_workload_passes_its_own_checks_and_gives_figures(stages, sqlite
 async def test_the_workload_beside_an_open_transaction_gives_figures(cluster):
     figures = await transactions.beside_open(cluster.new_store(), cluster.new_store(), seconds=0.1)
     assert figures.keys() == {"beside it", "without"}
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def sql_url(request):
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+async def test_the_migration_workload_finds_its_copies_whole_and_refuses_a_new_store(sql_url):
+    await migration.build(sql_url, runs=35)
+    await migration.check(sql_url, runs=35)
+    with pytest.raises(Failed, match="the store's format: expected 1"):
+        await migration.migrate(sql_url, runs=35)
 
 
 def test_the_simulator_workload_meets_crashes():
