@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import signal
 import sqlite3
+import subprocess
+import sys
 import time
 
 import asyncpg
@@ -99,3 +102,39 @@ async def test_beside_old_workers_only_a_worker_migrates_and_it_locks_them_out(o
         await old.sql(
             f"INSERT INTO perdure_runs ({columns}) VALUES (999, 'x', 'w', 'w@1', 'pending', 0, '')", True
         )
+
+
+KILLED_BEFORE_ITS_COMMIT = """
+import asyncio, os, signal, sys
+from perdure import Runtime
+from perdure.storage.postgres import store as postgres
+from perdure.storage.sqlite import store as sqlite
+
+def on_sqlite(db, path, migrate=sqlite.migrate):
+    db.execute("PRAGMA cache_size = 1")  # so that the changes reach the disk, as a large store's do
+    migrate(db, path)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+async def on_postgres(connection, address, migrate=postgres.migrate):
+    await migrate(connection, address)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+sqlite.migrate, postgres.migrate = on_sqlite, on_postgres
+asyncio.run(Runtime(store=sys.argv[1]).__aenter__())
+"""
+
+
+async def test_a_migration_that_is_killed_changes_nothing_and_the_next_is_whole(old):
+    runs = await old.sql("SELECT * FROM perdure_runs ORDER BY seq")
+    killed = subprocess.run([sys.executable, "-c", KILLED_BEFORE_ITS_COMMIT, old.url], timeout=60)
+    assert killed.returncode == -signal.SIGKILL
+    assert await old.format() == 1
+    assert await old.sql("SELECT * FROM perdure_runs ORDER BY seq") == runs
+    update = (
+        "UPDATE perdure_runs SET id = column2 FROM (VALUES ('failed', 'failed')) AS given WHERE id = column1"
+    )
+    await old.sql(update, as_a_commit=True)
+    async with Runtime(store=old.url) as rt:
+        assert await old.format() == 2
+        assert len([info async for info in rt.runs(order="updated")]) == len(runs)
+        assert (await rt.stats())["quick"].counts["completed"] == 2
