@@ -1,6 +1,6 @@
-"""Writes a new stored fixture for each database: `python -m tests.promises.record NAME`.
+"""Writes fixtures as format 1 has them: `python -m tests.promises.record NAME`.
 
-Run it once for each release that changes what is stored. Fixtures that exist are never rewritten.
+Later formats are recorded by `record_2.py`, which adds to these runs. No fixture is ever rewritten.
 """
 
 import asyncio
@@ -114,15 +114,14 @@ def save(name, text):
         file.write(text)
 
 
-def hide_the_checkout():
-    """Stored tracebacks would name it."""
-    full, root = traceback.format_exception, f"{STORED.parents[2]}/"
-    traceback.format_exception = lambda *error: [line.replace(root, "") for line in full(*error)]
+def hide_frames():
+    """Stored tracebacks would name folders."""
+    traceback.format_exception = lambda *error: traceback.format_exception_only(*error[:2])
 
 
 async def main(name):
     logging.disable(logging.WARNING)
-    hide_the_checkout()
+    hide_frames()
     STORED.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         plain, sealed = Path(folder, "plain.db"), Path(folder, "sealed.db")

@@ -10,12 +10,11 @@ import itertools
 import logging
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 
 from perdure import Runtime
 from tests.promises import patterns as p
-from tests.promises.record import Nameless, dump_sqlite, waits_on
+from tests.promises.record import Nameless, dump_sqlite, hide_frames, waits_on
 
 RECORDED = Path(__file__).parent / "recorded"
 SETTLE = 1.5
@@ -49,7 +48,7 @@ async def record(path):
 
 async def main(name):
     logging.disable(logging.ERROR)
-    traceback.format_exception = traceback.format_exception_only  # stored tracebacks would name folders
+    hide_frames()
     RECORDED.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         script = await record(Path(folder, "patterns.db"))

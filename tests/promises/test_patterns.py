@@ -30,7 +30,7 @@ async def results_of_steps(run):
     return sorted(event.data["result"] for event in await run.events() if event.type == "step_completed")
 
 
-@pytest.mark.parametrize("fixture", ["rules-1-python-3.11.sql"])
+@pytest.mark.parametrize("fixture", ["rules-1-python-3.11.sql", "rules-2-python-3.11.sql"])
 async def test_recorded_runs_finish_with_their_results_and_repeat_no_step(fixture, tmp_path):
     store, steps = tmp_path / "store.db", p.Steps(recording=False)
     with contextlib.closing(sqlite3.connect(store)) as db:
