@@ -29,7 +29,7 @@ from perdure.actors.services.retention import Retention
 from perdure.actors.services.sweeper import Sweeper
 from perdure.actors.services.waiters import Waiters
 from perdure.actors.steps.attempt import Attempt, LocalExecutor
-from perdure.actors.steps.slots import Slots
+from perdure.actors.steps.running import Slots
 from perdure.actors.storage_actor import StorageActor
 from perdure.actors.tasks import Tasks
 from perdure.actors.turn_queue import TurnQueue

@@ -28,8 +28,7 @@ from perdure.actors.phases import (
 )
 from perdure.actors.services.quarantine import Quarantine
 from perdure.actors.steps.executor import Executor
-from perdure.actors.steps.running import RunningSteps
-from perdure.actors.steps.slots import Slots
+from perdure.actors.steps.running import RunningSteps, Slots
 from perdure.actors.storage_actor import StorageActor
 from perdure.actors.turn_queue import TurnQueue
 from perdure.core.blame import BODY
@@ -118,7 +117,7 @@ class RunActor:
         self._inbox: Stored | None = None
         """Mail that has been read for the next turn."""
         self._turn_wanted = self._unread_mail = False
-        self._unanswered: tuple[RunState, Decision] | None = None
+        self._unanswered: Decision | None = None
         """The turn whose append is with the storage actor."""
         self._lost_reply_to: Decision | None = None
         """The decision whose append may or may not have committed."""
@@ -386,24 +385,29 @@ class RunActor:
             quarantine.decided(self.id, decision, state.effects.open.steps, self.schedule_turn)
         if decision.append is None:
             self._carry_out(state, decision)
-        else:
-            self._unanswered = state, decision
-            context.storage.submit(decision.append, self._replied)
+            return
+        if type(decision.ending) is ev.RunCompleted:
+            # Whatever the store replies, the state is of no more use. Freed now, the collector never sees it.
+            self.state = None
+            state.behaviour.close()
+        self._unanswered = decision
+        context.storage.submit(decision.append, self._replied)
 
     def _replied(self, outcome: q.Appended | q.Refused | Exception) -> None:
         assert self._unanswered is not None
-        (state, decision), self._unanswered = self._unanswered, None
+        decision, self._unanswered = self._unanswered, None
         if not isinstance(outcome, q.Appended) or outcome.behind:
             self._not_committed(decision, outcome)
         else:
             self.mailbox.committed(decision)
-            self._committed(state, decision, outcome)
+            self._committed(decision, outcome)
         if self.phase is GONE:
             self.mailbox.close()
 
-    def _committed(self, state: RunState, decision: Decision, outcome: q.Appended) -> None:
-        self._failures_in_a_row, extras = 0, decision.append and decision.append.extras
-        self._turn_committed = state.cursor.turn + 1
+    def _committed(self, decision: Decision, outcome: q.Appended) -> None:
+        assert decision.append is not None
+        state, extras = self.state, decision.append.extras
+        self._failures_in_a_row, self._turn_committed = 0, decision.append.turn + 1
         if decision.errors:
             self._errors = [*self._errors, *decision.errors][-_KEPT_ERRORS:]
         for warning in decision.warnings:
@@ -412,14 +416,12 @@ class RunActor:
         for child in extras.starts if extras else ():
             self._context.expect(child.workflow, child.version)
         if isinstance(ending := decision.ending, ev.RunFailed):
-            log_failure(
-                *self.title, ending, self._errors, None if self.phase is GONE else state.behaviour.error
-            )
+            log_failure(*self.title, ending, self._errors, None if state is None else state.behaviour.error)
         if self.phase is GONE:
             return
         self._supervisor.committed(self)
         self._unread_mail = self._unread_mail or outcome.needs_read
-        if ending is not None:
+        if ending is not None or state is None:
             self._ended(ending)
         elif extras and extras.restart is not None:
             self._continue_as(extras.restart)
@@ -522,7 +524,7 @@ class RunActor:
         self._forget()
         self.mailbox.notify, self._errors = _no_turn, ()  # so that no cycle is left for the collector
         self._supervisor.left(self)
-        if not self._unanswered:  # else the commit's outcome decides what its callers are told
+        if self._unanswered is None:  # else the commit's outcome decides what its callers are told
             self.mailbox.close()
 
 

@@ -10,10 +10,10 @@ import attrs
 from perdure.core.codec import Codec
 from perdure.core.ledger import requests as q
 from perdure.core.ledger.commit import RULES
-from perdure.core.ledger.known import RowCache
 from perdure.core.ledger.queries import Query, Stored
 from perdure.core.ledger.records import LogRow, MailRow, RunRow
 from perdure.core.ledger.tables import LOG, MAIL, NODES, RUNS
+from perdure.core.ledger.transaction import RowCache
 from perdure.core.log import packing
 from perdure.core.log.events import Event, HookReceived
 from perdure.sim.fold import Fold

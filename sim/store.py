@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from perdure.core.errors import Unavailable
 from perdure.core.ledger import requests as q
-from perdure.core.ledger.known import RowCache
 from perdure.core.ledger.queries import Load, Log, LogPage, Query, Stored, SweepQuery
+from perdure.core.ledger.transaction import RowCache
 from perdure.sim.faults import Fault
 from perdure.sim.link import Link
 from perdure.sim.stage import Stage

@@ -14,9 +14,9 @@ from perdure.client.stats import NodeInfo
 from perdure.core import checks
 from perdure.core.errors import Invalid, NotFound, Unavailable
 from perdure.core.ledger import requests as q
-from perdure.core.ledger.known import RowCache
 from perdure.core.ledger.records import receipt_key
 from perdure.core.ledger.tables import RECEIPTS
+from perdure.core.ledger.transaction import RowCache
 from perdure.core.log import events as ev
 from perdure.core.messages import KINDS, Answer, Kind, MessageContent
 from perdure.handles import Run

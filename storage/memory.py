@@ -12,11 +12,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from perdure.core.ledger.commit import RULES, Rules, commit
-from perdure.core.ledger.known import RowCache
 from perdure.core.ledger.queries import Query
 from perdure.core.ledger.records import RunRow
 from perdure.core.ledger.requests import Committed, Notices, Request
 from perdure.core.ledger.tables import GUARDED, PAGE_ROWS, RUNS, TABLES, TAGS, Condition, R, Record, Table
+from perdure.core.ledger.transaction import RowCache
 from perdure.core.ledger.write_set import Conflict, Records, WriteSet
 from perdure.storage.store import Capabilities, finish_now
 

@@ -4,7 +4,7 @@ import asyncio
 
 from perdure.actors.directory import Directory
 from perdure.actors.futures import resolve
-from perdure.actors.steps.slots import Slots
+from perdure.actors.steps.running import Slots
 from perdure.actors.storage_actor import StorageActor
 from perdure.core.ledger import requests as q
 from perdure.core.ledger.queries import SweepState

@@ -13,7 +13,7 @@ from perdure.actors.host import Host
 from perdure.actors.mailbox import Mailbox
 from perdure.actors.polling import POLL_FASTEST, POLL_SLOWEST, SLOW_POLL
 from perdure.actors.steps.executor import Execution, Executor
-from perdure.actors.steps.slots import Slots
+from perdure.actors.steps.running import Slots
 from perdure.actors.storage_actor import StorageActor
 from perdure.actors.tasks import Tasks
 from perdure.core.codec import Codec

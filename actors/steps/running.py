@@ -1,11 +1,40 @@
-"""The attempts that one run has on this node, and the slots that they hold."""
+"""The node's slots for steps, and the attempts with which one run holds some of them."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from perdure.actors.mailbox import Mailbox
 from perdure.actors.steps.executor import Execution, Executor
-from perdure.actors.steps.slots import Slots
 from perdure.core.run.decision import Decision, StepOutcome, StepTask
+
+
+class Slots:
+    """The node's `max_steps`. A slot that becomes free goes to the run that has waited longest."""
+
+    def __init__(self, size: int) -> None:
+        self.size = self.free = size
+        self._waiting: dict[Callable[[], None], None] = {}
+
+    @property
+    def wanted(self) -> int:
+        """How many are in use or waited for."""
+        return self.size - self.free + len(self._waiting)
+
+    def wait(self, grant: Callable[[], None]) -> None:
+        """`grant` is called when a slot has been set aside for the caller."""
+        self._waiting[grant] = None
+
+    def stop_waiting(self, grant: Callable[[], None]) -> None:
+        if self._waiting:
+            self._waiting.pop(grant, None)
+
+    def release(self, count: int = 1) -> None:
+        while count and self._waiting:
+            grant = next(iter(self._waiting))
+            del self._waiting[grant]
+            count -= 1
+            grant()
+        self.free += count
 
 
 class Trials(Protocol):

@@ -13,9 +13,8 @@ from msgspec.structs import replace
 
 from perdure.core.ledger import appends, copies, endings, leases, mail, outbox, pauses, starts, tallies, tasks
 from perdure.core.ledger import requests as q
-from perdure.core.ledger.known import Known, RowCache
 from perdure.core.ledger.permits import Settlement
-from perdure.core.ledger.transaction import Transaction
+from perdure.core.ledger.transaction import Known, RowCache, Transaction
 from perdure.core.ledger.write_set import WritableTables, WriteSet
 
 Rules: TypeAlias = Mapping[type, Callable[[Transaction, Any], Any]]

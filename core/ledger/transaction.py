@@ -1,7 +1,7 @@
-"""One decision's working copy. It remembers what the rules read, as guards, and what they write.
+"""A commit's view of the store: the rows that it knows, and one decision's working copy of them.
 
-It never waits. A row or a lookup that is not known yet reads as empty and is noted as missing, and the
-decision is made again once it has been loaded.
+The copy remembers what the rules read, as guards, and what they write. It never waits. A row or a lookup
+that is not known yet reads as empty and is noted as missing, and the decision is made again once it is there.
 """
 
 import contextlib
@@ -14,16 +14,75 @@ from msgspec import Raw
 
 from perdure.core.ledger import lookups
 from perdure.core.ledger import tables as t
-from perdure.core.ledger.damage import decode_record
-from perdure.core.ledger.known import Known
+from perdure.core.ledger.damage import UNREADABLE, decode_record
 from perdure.core.ledger.records import LogRow, PermitRow, RunRow, TagRow, TaskRow, tags_of
 from perdure.core.ledger.requests import Appended, Create, Notices, PermitRequest
 from perdure.core.ledger.tables import R, Record, Table, Tables
-from perdure.core.ledger.write_set import Records, Verb, Write, WriteSet
+from perdure.core.ledger.write_set import Conflict, Records, RowName, Verb, Write, WriteSet
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 Key = tuple[Any, ...]
+
+_GENERATION_BYTES = 4 * 1024 * 1024
+_BYTES_BESIDE_A_DOCUMENT = 600
+_OWNER = t.RUNS.columns.index("owner")
+
+
+class RowCache:
+    """The rows of a node's recent commits, so that the usual commit loads nothing.
+
+    When the newer of its two generations is full, the older is forgotten.
+    """
+
+    def __init__(self) -> None:
+        self._newer: dict[RowName, Record] = {}
+        self._older: dict[RowName, Record] = {}
+        self._bytes = 0
+
+    def get(self, name: RowName) -> Record | None:
+        return self._newer.get(name) or self._older.get(name)
+
+    def keep(self, records: Records) -> None:
+        newer, older = self._newer, self._older
+        for table, rows in records.items():
+            for handle, record in rows.items():
+                name = table, handle
+                older.pop(name, None)
+                if (replaced := newer.pop(name, None)) is not None:
+                    self._bytes -= len(replaced[1]) + _BYTES_BESIDE_A_DOCUMENT
+                if record and table is not t.MAIL and (table is not t.RUNS or record[0][_OWNER] is not None):
+                    newer[name] = record
+                    self._bytes += len(record[1]) + _BYTES_BESIDE_A_DOCUMENT
+        if self._bytes > _GENERATION_BYTES:
+            self._older = newer if self._bytes <= 2 * _GENERATION_BYTES else {}
+            self._newer, self._bytes = {}, 0
+
+
+class Known:
+    """What a commit takes the store to hold. Any of it may be out of date, which the guards will show.
+
+    A row stays as the commit first saw it until its guard fails, so no answer is older than its rows.
+    """
+
+    def __init__(self, cache: RowCache) -> None:
+        self.cache = cache
+        self.records: Records = defaultdict(dict)
+        self.answers: dict[Hashable, list[Any]] = {}
+        """To the lookups."""
+        self.locked: set[RowName] = set()
+
+    def learn(self, records: Records) -> None:
+        for table, rows in records.items():
+            self.records[table].update(rows)
+
+    def correct(self, conflict: Conflict) -> None:
+        self.learn(conflict.current)
+        self.locked |= conflict.locked
+        self.answers.clear()
+
+    def is_locked(self, table: Table[Any], handle: Hashable) -> bool:
+        return (table, handle) in self.locked
 
 
 class Rows(Generic[R]):
@@ -49,7 +108,11 @@ class Rows(Generic[R]):
         elif expected:
             self.missing[handle] = None
         self.guards[handle] = record
-        row = self.rows[handle] = None if record is None else decode_record(self.table, record)
+        try:
+            row = None if record is None else self.table.decode_one(record[1])
+        except UNREADABLE:
+            row = self.as_stored(handle)
+        self.rows[handle] = row
         return row
 
     def as_stored(self, handle: Hashable) -> R | None:

@@ -15,9 +15,9 @@ import asyncpg
 import attrs
 
 from perdure.core.ledger.commit import commit
-from perdure.core.ledger.known import RowCache
 from perdure.core.ledger.requests import Committed, Request, weight_of
 from perdure.core.ledger.tables import GUARDED, MAIL
+from perdure.core.ledger.transaction import RowCache
 from perdure.core.ledger.write_set import Conflict, Records, RowName, WriteSet
 from perdure.storage.postgres.apply_function import FailedGuard, payload_of, read_reply, writer_name
 from perdure.storage.postgres.connections import Connection

@@ -10,9 +10,9 @@ from typing import Any
 
 from perdure.core.ledger.commit import commit
 from perdure.core.ledger.damage import Damaged
-from perdure.core.ledger.known import RowCache
 from perdure.core.ledger.requests import Committed, Request
 from perdure.core.ledger.tables import NOTES, RUNS, Record, Table
+from perdure.core.ledger.transaction import RowCache
 from perdure.core.ledger.write_set import Conflict, Records, Write, WriteSet
 from perdure.storage.redis import layout, scripts
 from perdure.storage.redis.connection import Connection

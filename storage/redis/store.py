@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from redis import exceptions as refusals
 
 from perdure.core.errors import Invalid, NotFound, SchemaTooNew, Unavailable
-from perdure.core.ledger.known import RowCache
 from perdure.core.ledger.queries import Query
 from perdure.core.ledger.requests import Committed, Notices, Request
+from perdure.core.ledger.transaction import RowCache
 from perdure.core.ledger.write_set import WriteSet
 from perdure.storage.pool import Pool
 from perdure.storage.redis import reads

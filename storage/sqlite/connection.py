@@ -1,24 +1,31 @@
-"""The store's two connections. Each runs a whole transaction for one trip from the loop."""
+"""The store's two connections. Each has a thread, where one trip from the loop runs a whole transaction."""
 
+import asyncio
+import collections
+import concurrent.futures
 import contextlib
+import functools
 import logging
 import math
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias, TypeVar
 
+import aiosqlite
 import attrs
 
 from perdure.core.errors import Unavailable
 from perdure.storage.sqlite.guard import Guard
-from perdure.storage.sqlite.lender import GilLender
-from perdure.storage.sqlite.thread import Closer, ConnectionThread, Work
 
 T = TypeVar("T")
+Work: TypeAlias = Callable[[sqlite3.Connection], T]
+Closer: TypeAlias = Callable[[Callable[[], None]], None]
 logger = logging.getLogger("perdure")
 
+_LATE = 0.002
+"""After this many seconds, a call is taken to be short of the GIL."""
 _LEND_LONGEST = 0.01
 _LEND_WAITING = 0.0002
 _READER_SHARE = 0.1
@@ -37,33 +44,107 @@ class Target:
     """How many seconds a call waits for a locked file."""
 
 
+class _JobConnection(sqlite3.Connection):
+    """aiosqlite runs only a connection's own methods on its thread, so here `commit` runs the next job.
+
+    A trip for each statement would be far slower. Jobs end their transactions with the SQL `COMMIT`.
+    """
+
+    def __init__(
+        self, *args: Any, jobs: collections.deque[Work[None]], closer: Closer | None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._jobs, self._closer = jobs, closer
+
+    def commit(self) -> None:
+        self._jobs.popleft()(self)
+
+    def close(self) -> None:
+        if self._closer is None:
+            super().close()
+        else:
+            self._closer(super().close)
+
+
+class _GilLender:
+    """Lets a connection's thread have the GIL beside an event loop that never rests.
+
+    A busy loop frees the GIL only for the instant of each `select`. That is too short for a waiting thread to
+    wake, and it restarts the wait after which Python would force a switch. So the thread might never run.
+
+    While any `with` block of the lender is open, the loop calls `pause` every few milliseconds.
+    `pause` blocks for a moment without the GIL. It is given the seconds since the last pause.
+    """
+
+    def __init__(self, pause: Callable[[float], None]) -> None:
+        self._pause = pause
+        self._calls = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> None:
+        if self._timer is None:
+            self._schedule()
+        self._calls += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._calls -= 1
+        if not self._calls and self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _schedule(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_LATE, self._lend, time.monotonic())
+
+    def _lend(self, since: float) -> None:
+        self._pause(time.monotonic() - since)
+        self._schedule()
+
+
 class Connection:
-    """What the reader and the writer share: a thread, and the wait for a locked file."""
+    """Runs functions on aiosqlite's thread, in the order of the calls.
+
+    `closer` runs on the thread in place of the connection's `close`, which it is given.
+
+    The thread keeps a reference to the connection, which a forked child can never drop. That matters:
+    closing the connection there would roll back the parent's transaction in the memory that they share.
+    """
 
     def __init__(self, target: Target, guard: Guard, closer: Closer | None = None) -> None:
-        self._target, self._guard = target, guard
-        self._thread = ConnectionThread(target.uri, closer)
-        self._closing = False
+        self._target, self._guard, self._closing = target, guard, False
+        self._jobs: collections.deque[Work[None]] = collections.deque()
+        factory = functools.partial(_JobConnection, jobs=self._jobs, closer=closer)
+        # A thread is a daemon if the thread that made it is. Were aiosqlite's not, a program whose clean-up
+        # was interrupted could never exit.
+        self._database = _call_on_daemon_thread(
+            lambda: aiosqlite.connect(
+                target.uri, uri=True, timeout=0, isolation_level=None, cached_statements=512, factory=factory
+            )
+        )
 
     async def open(self) -> None:
-        await self._thread.open()
+        await self._database
 
     async def close(self) -> None:
         self._closing = True
-        await self._thread.close()
+        await self._database.close()
 
-    async def run(self, work: Work[T]) -> T:
+    def run(self, work: Work[T]) -> Awaitable[T]:
         """Runs `work` on the thread, and again for as long as it finds the file locked."""
         if self._closing:
             raise Unavailable(f"the store {self._target.name} is closed")
-        called = time.monotonic()
-        return await self._thread.run(lambda connection: self._retry_while_locked(work, connection, called))
+        return self._on_thread(functools.partial(self._retry_while_locked, work, time.monotonic()))
+
+    async def _on_thread(self, work: Work[T]) -> T:
+        results: list[T] = []
+        self._jobs.append(lambda connection: results.append(work(connection)))
+        await self._database.commit()
+        return results.pop()
 
     async def read(self, work: Work[T]) -> T:
         """Runs `work` on one snapshot. It may run more than once."""
-        return await self.run(lambda connection: self._read(work, connection))
+        return await self.run(functools.partial(self._read, work))
 
-    def _retry_while_locked(self, work: Work[T], connection: sqlite3.Connection, called: float) -> T:
+    def _retry_while_locked(self, work: Work[T], called: float, connection: sqlite3.Connection) -> T:
         # SQLite's own busy handler cannot be interrupted, and backs off so far that a busy peer starves it.
         name, warned = self._target.name, False
         while True:
@@ -103,7 +184,7 @@ class Reader(Connection):
 
     def __init__(self, target: Target, guard: Guard) -> None:
         super().__init__(target, guard)
-        self._lender = GilLender(lambda waited: time.sleep(min(waited * _READER_SHARE, _LEND_LONGEST)))
+        self._lender = _GilLender(lambda waited: time.sleep(min(waited * _READER_SHARE, _LEND_LONGEST)))
 
     async def run(self, work: Work[T]) -> T:
         with self._lender:
@@ -111,7 +192,7 @@ class Reader(Connection):
 
     async def close(self) -> None:
         self._closing = True
-        await self._thread.interrupt()
+        await self._database.interrupt()
         await super().close()
 
 
@@ -120,19 +201,19 @@ class Writer(Connection):
 
     def __init__(self, target: Target, guard: Guard) -> None:
         super().__init__(target, guard, guard.release)
-        self._lender = GilLender(lambda _: self._pause_loop())
+        self._lender = _GilLender(lambda _: self._pause_loop())
         # Held while the thread has Python to run; free while it is idle, syncing or waiting for a lock.
         self._working = threading.Lock()
 
     async def write(self, work: Work[T]) -> T:
         """Runs `work` in a write transaction, and commits. Calls that overlap take turns."""
         with self._lender:
-            return await self.run(lambda connection: self._write(work, connection))
+            return await self.run(functools.partial(self._write, work))
 
     async def close(self) -> None:
         self._closing = True
         try:
-            await self._thread.run(self._checkpoint)
+            await self._on_thread(self._checkpoint)
         finally:
             await super().close()
 
@@ -177,3 +258,18 @@ def _in_snapshot(work: Callable[[sqlite3.Connection], T], connection: sqlite3.Co
 
 def _means_locked(error: sqlite3.OperationalError | BlockingIOError) -> bool:
     return isinstance(error, BlockingIOError) or error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
+
+
+def _call_on_daemon_thread(function: Callable[[], T]) -> T:
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
+    thread.join()
+    return outcome.result()

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from perdure.core.errors import Invalid, NotFound, Unavailable
 from perdure.core.ledger.commit import commit
-from perdure.core.ledger.known import RowCache
 from perdure.core.ledger.queries import Query
 from perdure.core.ledger.requests import Committed, Notices, Request
+from perdure.core.ledger.transaction import RowCache
 from perdure.storage.connection_strings import without_password
 from perdure.storage.sql import is_same_file
 from perdure.storage.sqlite import ownership

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 import sqlite3
 import time
 from collections.abc import Sequence
@@ -90,8 +91,12 @@ class SqliteTables:
         }
         if current:
             return Conflict(current)
-        for write in write_set.writes:
-            self._write(*write)
+        for table, verb, records in write_set.writes:
+            if verb == "update":
+                places = _key_and_changes(table, records, write_set.guards.get(table, {}))
+            else:
+                places = tuple(range(len(table.key if verb == "rewrite" else records[0][0])))
+            self._write(table, verb, records, places)
         return None
 
     def _failed(self, table: Table[Any], guards: dict[Any, Record | None]) -> dict[Any, Record | None]:
@@ -123,17 +128,30 @@ class SqliteTables:
             for row in self._connection.execute(apart, values).fetchall()
         ]
 
-    def _write(self, table: Table[Any], verb: Verb, records: list[Record]) -> None:
-        # Naming a column rewrites its indexes even if its value stays, so a rewrite passes the key alone.
-        width = len(table.key if verb == "rewrite" else records[0][0])
+    def _write(self, table: Table[Any], verb: Verb, records: list[Record], places: tuple[int, ...]) -> None:
+        """Passes the document and the columns at `places`. Naming one that stays rewrites its indexes."""
+        width = len(places)
+        pick = operator.itemgetter(slice(width)) if places[-1] < width else operator.itemgetter(*places)
         for first in range(0, len(records), _SIZES[-1]):
             values: list[Any] = []
             for columns, document in (part := records[first : first + _SIZES[-1]]):
-                values += columns[:width]
+                values += pick(columns)
                 values.append(document.decode())
             size = _SIZES[bisect.bisect_left(_SIZES, len(part))]
             values += [0] * ((size - len(part)) * (width + 1))
-            self._connection.execute(_statement(table, verb, width, size), values)
+            self._connection.execute(_statement(table, verb, places, size), values)
+
+
+def _key_and_changes(
+    table: Table[Any], records: list[Record], guards: dict[Any, Record | None]
+) -> tuple[int, ...]:
+    """The places of the key's columns, and of those that some record changes from its guard."""
+    new = [columns for columns, _ in records]
+    old = [stored[0] for columns in new if (stored := guards.get(table.handle_in(columns)))]
+    if len(old) < len(new):
+        return tuple(range(len(table.columns)))
+    pairs = enumerate(zip(zip(*old, strict=True), zip(*new, strict=True), strict=True))
+    return tuple([place for place, (before, after) in pairs if place < len(table.key) or before != after])
 
 
 @functools.cache
@@ -146,9 +164,9 @@ def _by_handles(table: Table[Any]) -> str:
 
 
 @functools.cache
-def _statement(table: Table[Any], verb: Verb, width: int, size: int) -> str:
-    """It takes `size` rows, each of the first `width` columns and a document. A row of zeros is padding."""
-    columns = [*table.columns[:width], "doc"]
+def _statement(table: Table[Any], verb: Verb, places: tuple[int, ...], size: int) -> str:
+    """It takes `size` rows, each of the columns at `places` and a document. A row of zeros is padding."""
+    columns, width = [*(table.columns[place] for place in places), "doc"], len(places)
     name, row = f"perdure_{table.name}", f"({', '.join('?' * len(columns))})"
     given = f"(VALUES {', '.join([row] * size)}) AS given WHERE given.column{width + 1} <> 0"
     if verb == "insert":
@@ -157,7 +175,7 @@ def _statement(table: Table[Any], verb: Verb, width: int, size: int) -> str:
         keys = ", ".join(f"column{place + 1}" for place in range(width))
         return f"DELETE FROM {name} WHERE ({', '.join(columns[:width])}) IN (SELECT {keys} FROM {given})"
     pairs = [(column, f"{column} = given.column{place}") for place, column in enumerate(columns, 1)]
-    changes = ", ".join(pair for column, pair in pairs if column not in (*table.key, "id"))
+    changes = ", ".join(pair for column, pair in pairs if column not in (*table.key, *table.handle))
     match = " AND ".join(pair for column, pair in pairs if column in table.key)
     return f"UPDATE {name} SET {changes} FROM {given} AND {match}"
 

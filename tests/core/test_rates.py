@@ -7,7 +7,7 @@ import pytest
 from perdure.core.ledger import queries
 from perdure.core.ledger import requests as q
 from perdure.core.ledger import tables as t
-from perdure.core.ledger.known import RowCache
+from perdure.core.ledger.transaction import RowCache
 from perdure.storage.memory import MemoryTables
 from tests.storage.rig import append, ask, beat, create
 

@@ -16,8 +16,8 @@ from perdure.core.ledger import queries
 from perdure.core.ledger import requests as q
 from perdure.core.ledger import tables as t
 from perdure.core.ledger.commit import decide
-from perdure.core.ledger.known import RowCache
 from perdure.core.ledger.records import NoteRow
+from perdure.core.ledger.transaction import RowCache
 from perdure.storage.memory import MemoryTables
 from tests.storage.rig import DEFINITIONS, FAR, Rig, append, ask, beat, blob, claim, create, post, take
 

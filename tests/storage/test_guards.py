@@ -11,7 +11,7 @@ from perdure.core.ledger import queries
 from perdure.core.ledger import requests as q
 from perdure.core.ledger import tables as t
 from perdure.core.ledger.commit import commit
-from perdure.core.ledger.known import RowCache
+from perdure.core.ledger.transaction import RowCache
 from perdure.storage.memory import MemoryTables
 from perdure.storage.store import finish_now
 from tests.storage.rig import append, ask, beat, create, take
