@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-import attrs
+import msgspec
 
 from perdure.actors.failure_log import log_failure
 from perdure.actors.host import Host, Timer
@@ -71,8 +71,7 @@ class Supervisor(Protocol):
     def pause_after_crash(self, run: str) -> float: ...
 
 
-@attrs.define(kw_only=True)
-class ActorContext:
+class ActorContext(msgspec.Struct, kw_only=True):
     """What all of a node's run actors share."""
 
     node_id: str

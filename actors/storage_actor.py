@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
 
-import attrs
+import msgspec
 
 from perdure.actors.futures import copy_of, resolve
 from perdure.actors.tasks import Tasks
@@ -35,12 +35,11 @@ _CHORES = (q.RenewLease, q.Evict, q.ClaimRuns, q.Purge, q.WakeHeld, q.ClaimTasks
 Queued: TypeAlias = tuple[Request[Any], Callable[[Any], None]]
 
 
-@attrs.define
-class _Lane:
+class _Lane(msgspec.Struct):
     """Requests that commit in order, a batch at a time."""
 
-    queue: list[Queued] = attrs.Factory(list)
-    batch: list[Queued] = attrs.Factory(list)
+    queue: list[Queued] = []
+    batch: list[Queued] = []
     writer: "asyncio.Task[None] | None" = None
 
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
-import attrs
+import msgspec
 
 from perdure.actors.services.lease import Lease
 from perdure.actors.storage_actor import StorageActor
@@ -13,8 +13,7 @@ from perdure.core.ledger.requests import WakeHeld
 from perdure.storage.store import Locked
 
 
-@attrs.define
-class PauseKeeper:
+class PauseKeeper(msgspec.Struct):
     storage: StorageActor
     lease: Lease
     changed: Callable[[Pauses], None]

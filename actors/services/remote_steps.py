@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import attrs
+import msgspec
 
 from perdure.actors.futures import resolve
 from perdure.actors.host import Host
@@ -58,8 +58,7 @@ class _Running(NamedTuple):
     is_suspect: bool
 
 
-@attrs.define(kw_only=True)
-class RemoteSteps:
+class RemoteSteps(msgspec.Struct, kw_only=True):
     node: str
     steps: Mapping[str, Callable[[RemoteCall], Invocation]]
     storage: StorageActor
@@ -71,7 +70,7 @@ class RemoteSteps:
     may_claim: Callable[[], bool]
     ended: Callable[[], None]
     """Is called when a task has left the node."""
-    running: dict[TaskName, _Running] = attrs.Factory(dict)
+    running: dict[TaskName, _Running] = {}
     """Until the store has their last report."""
     looking: bool = False
     _again: bool = False

@@ -7,7 +7,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-import attrs
+import msgspec
 
 from perdure.actors.futures import resolve
 from perdure.actors.host import Host, Timer
@@ -24,8 +24,7 @@ from perdure.core.ledger.queries import SweepQuery
 logger = logging.getLogger("perdure")
 
 
-@attrs.define
-class Sweeper:
+class Sweeper(msgspec.Struct):
     storage: StorageActor
     host: Host
     lease: Lease
@@ -44,7 +43,7 @@ class Sweeper:
     """The next sweep is to look at nodes and schedules too, which it does only twice a second otherwise."""
     _census_at: float = 0.0
     _pause: "asyncio.Future[None] | None" = None
-    _timers: dict[str, Timer] = attrs.Factory(dict)
+    _timers: dict[str, Timer] = {}
 
     def sweep_now(self, *, census: bool = False) -> None:
         self._again = self.sweeping = True

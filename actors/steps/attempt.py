@@ -6,7 +6,7 @@ import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 
-import attrs
+import msgspec
 from msgspec import Raw
 
 from perdure.actors.asyncio_internals import running_loop
@@ -45,8 +45,7 @@ class Unstorable(Exception):
         self.error = error
 
 
-@attrs.define
-class LocalExecutor:
+class LocalExecutor(msgspec.Struct):
     host: Host
     codec: Codec
     tasks: Tasks

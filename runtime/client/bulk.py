@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-import attrs
+from msgspec.structs import replace
 
 from perdure.actors.node import Node
 from perdure.client import search
@@ -62,7 +62,7 @@ async def apply(
 
 async def without_later_runs(node: Node, filter: Filter) -> Filter:
     newest = await node.storage.read(Find(RUNS, [], ("seq",), descending=True, limit=1))
-    return attrs.evolve(filter, where=[*filter.where, ("seq", "<=", newest[0].seq if newest else 0)])
+    return replace(filter, where=[*filter.where, ("seq", "<=", newest[0].seq if newest else 0)])
 
 
 def _first_child(rows: list[RunRow]) -> int:

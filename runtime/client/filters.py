@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, Literal, TypeAlias, TypedDict
 
-import attrs
 import msgspec
 
 from perdure.core import checks
@@ -55,15 +54,14 @@ class _DataIsEncrypted(Unsupported):
         return "an encrypted store cannot be searched by data; put what you search by in labels or attributes"
 
 
-@attrs.frozen
-class Filter:
+class Filter(msgspec.Struct, frozen=True):
     """The store applies `where`. The others have no column, so each row that it finds is tested here."""
 
     where: list[Condition]
     id_contains: str | None = None
     error: str | None = None
     paused: bool | None = None
-    data: dict[str, Any] = attrs.Factory(dict)
+    data: dict[str, Any] = {}
 
     @property
     def scans(self) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-import attrs
 from msgspec.structs import replace
 
 from perdure.actors.node import Node
@@ -153,11 +152,7 @@ async def _narrowed_by_id(node: Node, filter: Filter) -> Filter:
     if not (text := filter.id_contains) or (ids := await node.storage.read(_Ids(filter.where))) is None:
         return filter
     found = [id for id in ids if text in id]
-    return (
-        filter
-        if len(found) > search.PAGE
-        else attrs.evolve(filter, where=[*filter.where, ("id", "in", found)])
-    )
+    return filter if len(found) > search.PAGE else replace(filter, where=[*filter.where, ("id", "in", found)])
 
 
 async def paused_names(runtime: Runtime) -> list[tuple[str, str, datetime]]:
