@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class Status(StrEnum):
+    """Where a run stands. Each is also the string of its name in lower case."""
+
     PENDING = "pending"
     """Not begun."""
     BUSY = "busy"
@@ -17,6 +19,7 @@ class Status(StrEnum):
 
     @property
     def finished(self) -> bool:
+        """Whether the run has ended, in any of the four ways."""
         return self in _FINISHED
 
 

@@ -39,6 +39,8 @@ Kept: TypeAlias = Iterable[Step[..., Any] | str] | Step[..., Any] | str
 
 @finding
 class Run(Handle, Generic[R_co]):
+    """A handle on one run, from `rt.start` or `rt.get`. Its calls raise `NotFound` for an unknown id."""
+
     def __init__(self, engine: Engine, id: str, of: Spec | None, created: bool = False) -> None:
         self._engine, self._of = engine, of
         self.id = id

@@ -120,14 +120,17 @@ class Start:
 
     @property
     def id(self) -> str | None:
+        """The id that the caller chose, if any."""
         return self._request.options.id
 
     @property
     def key(self) -> str | None:
+        """The key that the caller chose, if any."""
         return self._request.options.key
 
     @property
     def labels(self) -> Mapping[str, str]:
+        """A copy of its labels; `with_labels` adds to them."""
         return dict(self._request.options.labels)
 
     def with_labels(self, labels: Mapping[str, str]) -> "Start":

@@ -16,7 +16,7 @@ from perdure.definitions.startable import Spec
 from perdure.sim.director import EPOCH, Director
 from perdure.sim.invariants import label
 from perdure.sim.monitor import describe
-from perdure.workflows.calls import Consumer, StepConsumer
+from perdure.workflows.consumers import Consumer, StepConsumer
 from perdure.workflows.replayer import Replayer
 
 _HINT = "Keep time.time(), random and outside state in steps, or use now(), rng() and new_uuid()"

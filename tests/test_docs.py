@@ -54,4 +54,4 @@ def test_the_reference_can_find_every_promised_attribute():
                 targets = re.findall(r"^ +(self\.\w+(?:, self\.\w+)+) =", inspect.getsource(made), re.M)
                 names = set(re.findall(r"self\.(\w+)", " ".join(targets))) - {*inspect.get_annotations(base)}
                 unseen |= {f"{path}.{name}" for name in names} & lines
-    assert unseen <= {"perdure.Ask.type"}
+    assert not unseen

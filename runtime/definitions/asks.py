@@ -32,7 +32,8 @@ class Ask(Generic[T, R]):
     def __init__(self: "Ask[Any, Any]", name: str, type: object = Any, *, reply: object = Any) -> None: ...
     def __init__(self, name: str, type: object = Any, *, reply: object = Any) -> None:
         self.name = checks.text(name, "a request's name")
-        self.type, self.reply = type, reply
+        self.type = type
+        self.reply = reply
         # As for a signal, the shapes are looked up again at each use.
         shape_of(type)
         shape_of(reply)

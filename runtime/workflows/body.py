@@ -18,7 +18,7 @@ from perdure.core.values import shape_of
 from perdure.definitions.asks import Ask
 from perdure.definitions.signals import Signal
 from perdure.definitions.startable import Startable, spec_of
-from perdure.workflows.calls import Consumer
+from perdure.workflows.consumers import Consumer
 from perdure.workflows.definition import Workflow
 from perdure.workflows.replayer import running_replayer
 from perdure.workflows.requests import Block

@@ -11,7 +11,7 @@ from perdure.core.checks import Duration
 from perdure.core.errors import Invalid
 from perdure.core.log.events import HookCreated
 from perdure.core.values import shape_of
-from perdure.workflows.calls import HookConsumer
+from perdure.workflows.consumers import HookConsumer
 from perdure.workflows.payloads import Payloads
 from perdure.workflows.replayer import running_replayer
 

@@ -25,7 +25,8 @@ from perdure.core.run.creation import child_created
 from perdure.core.values import PLAIN
 from perdure.definitions.startable import Spec
 from perdure.definitions.steps import Settlement, StepInvocation, StepSpec
-from perdure.workflows.calls import STOPPED, Calls, ChildConsumer, Consumer, StepConsumer, WaitConsumer
+from perdure.workflows.calls import Calls
+from perdure.workflows.consumers import STOPPED, ChildConsumer, Consumer, StepConsumer, WaitConsumer
 from perdure.workflows.lifecycle import Lifecycle
 from perdure.workflows.loop import Call, Handle, Spinning, WorkflowLoop
 from perdure.workflows.payloads import Payloads
@@ -411,6 +412,9 @@ class Replayer:
 
     def exit(self, exit: SystemExit) -> None:
         self.life.exit(exit)
+
+    def cancel(self, consumer: Consumer) -> None:
+        self.calls.cancel(consumer)
 
     def expire(self) -> None:
         self.life.expire()

@@ -19,7 +19,8 @@ from perdure.core.messages import Answer, cancelled_request, refused_request
 from perdure.core.run.behaviour import Reply
 from perdure.core.values import shape_of
 from perdure.definitions.asks import Ask
-from perdure.workflows.calls import Calls, Consumer
+from perdure.workflows.calls import Calls
+from perdure.workflows.consumers import Consumer
 from perdure.workflows.lifecycle import Continuing, Lifecycle
 from perdure.workflows.loop import WorkflowLoop
 
