@@ -15,6 +15,8 @@ LOWEST_TESTS := tests/core tests/runtime/test_schedules.py tests/runtime/test_en
 	tests/storage/test_redis.py tests/storage/test_redis_setup.py
 
 DOCS := $(VENV)-docs
+# The tests start hundreds of processes, each of which would otherwise compile perdure again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lowest lint docs bench chaos chaos-orders hunt mutants install dev FORCE
 

@@ -1,5 +1,6 @@
 """The stores that tests run on."""
 
+import gc
 import os
 import signal
 
@@ -14,6 +15,12 @@ settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and the programs that tests start and interrupt would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Spares each later collection of garbage the many libraries that the tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def _cluster():

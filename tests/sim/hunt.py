@@ -3,6 +3,7 @@
 It goes on after a failure, prints for each the command that repeats it, and exits 1 if there was any.
 """
 
+import gc
 import json
 import os
 import shlex
@@ -31,6 +32,7 @@ ROTA = [
 """The subject and the fence of each batch in turn. A machine cannot run without the fence."""
 BATCH, SEEDS_A_CASE = 200, 4
 CORES = os.cpu_count() or 1
+RARE_COLLECTIONS = (50_000, 20, 100)
 BUDGET = 20_000
 """Far more rounds than a generated case needs, so that a node that spins for a while is a failure too."""
 
@@ -54,7 +56,7 @@ def hunt(*, seeds: Count = 50_000, first: Seed = 0, processes: Count = CORES) ->
     """
     began, every, totals = time.monotonic(), range(first, first + seeds), defaultdict(Counter)
     batches = [every[start : start + BATCH] for start in range(0, seeds, BATCH)]
-    with ProcessPoolExecutor(processes) as pool:
+    with ProcessPoolExecutor(processes, initializer=gc.set_threshold, initargs=RARE_COLLECTIONS) as pool:
         for batch, (title, counts, failures) in zip(batches, pool.map(search, batches), strict=True):
             totals[title].update(counts)
             print(*failures, f"{batch.stop - first:,} of {seeds:,} seeds", sep="\n", flush=True)
