@@ -9,7 +9,7 @@ from datetime import datetime, time
 from decimal import Decimal
 from typing import Any
 
-import msgspec
+import attrs
 
 from perdure.core.checks import MAX_DEPTH
 from perdure.core.errors import Invalid
@@ -54,7 +54,8 @@ def is_plain(value: Any, depth: int = 1) -> bool:
         level, depth = gc.get_referents(*level), depth + 1
 
 
-class Comparison(msgspec.Struct, frozen=True):
+@attrs.frozen
+class Comparison:
     """What a copy may differ in. Plain JSON may always become what the annotation says, unless `strict`."""
 
     typed: bool = False
@@ -123,7 +124,7 @@ class Comparison(msgspec.Struct, frozen=True):
 
     @functools.cached_property
     def _inside_model(self) -> "Comparison":
-        return self if self.in_model else msgspec.structs.replace(self, in_model=True)
+        return self if self.in_model else attrs.evolve(self, in_model=True)
 
     def _same_plain(self, sent: Any, got: Any, depth: int) -> bool:
         return not self.strict and is_plain(sent, depth) and (sent is got or _equal(sent, got))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Annotated, Any, get_args, get_origin
 
+import attrs
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
@@ -57,7 +58,7 @@ class Shape:
             reload_model=_reload_model,
         )
         if any(map(validation.is_model, self._parts)):
-            self._comparison = replace(self._comparison, copy_member=self._copy_member)
+            self._comparison = attrs.evolve(self._comparison, copy_member=self._copy_member)
 
     @property
     def outdated(self) -> bool:
