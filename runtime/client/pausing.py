@@ -47,6 +47,7 @@ async def set_limit(node: Node, line: str, size: int | None) -> None:
     while gates := await storage.read(
         queries.Find(GATES, [("name", ">", after)], ("name",), limit=_GATES_AT_ONCE)
     ):
-        if waited_at := [gate.name for gate in gates if gate.waiting and gate.line == line]:
-            await storage.write(Readmit(waited_at))
+        # Also those with no waiter yet: one may be in a commit that has read the old size.
+        if names := [gate.name for gate in gates if gate.line == line]:
+            await storage.write(Readmit(names))
         after = gates[-1].name

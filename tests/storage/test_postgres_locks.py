@@ -5,12 +5,14 @@ import contextlib
 
 import pytest
 
+from perdure import Limit, Runtime, step, workflow
 from perdure.core.ledger import requests as q
 from perdure.core.ledger import tables as t
 from perdure.storage.postgres import commits, tables
 from perdure.storage.store import Locked
 from tests.storage.rig import Rig, append, ask, beat, create, post, take
 from tests.storage.test_postgres import blocks_another, connected, holding
+from tests.waiting import eventually
 
 
 @pytest.fixture
@@ -146,3 +148,36 @@ async def test_claims_and_retention_go_around_locked_runs(rig, sql, monkeypatch)
         )
     assert [row.id for row in owned + claimed + named] == ["owned", "owned locked", "4", "5"]
     assert await rig.run("done") is None and await rig.run("done locked") is not None
+
+
+async def test_a_new_size_lets_in_a_waiter_whose_commit_was_under_way(postgres_url, sql):
+    began = []
+
+    @step(concurrency=Limit(1, name="line"))
+    async def hold(number: int) -> None:
+        began.append(number)
+        await asyncio.Event().wait()
+
+    @workflow
+    async def holding_on(number: int) -> None:
+        await hold(number)
+
+    async with (
+        Runtime([holding_on], store=postgres_url, shutdown_grace=0) as rt,
+        Runtime(store=postgres_url) as operator,
+    ):
+        await rt.start(holding_on, 1)
+        await eventually(lambda: began)
+        await sql.execute(
+            """CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN PERFORM pg_sleep(0.4); RETURN NULL; END $$;
+            CREATE CONSTRAINT TRIGGER slow AFTER INSERT ON perdure_permits INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION slow()"""
+        )
+        second = asyncio.create_task(rt.start(holding_on, 2))
+        sleeping = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+        while not second.done() and not await sql.fetchval(sleeping):
+            await asyncio.sleep(0.005)
+        await operator.set_limit("line", 2)
+        await second
+        await eventually(lambda: began == [1, 2])
