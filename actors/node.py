@@ -128,7 +128,7 @@ class Node:
             observed=observe is not None,
         )
         self.waiters = Waiters(storage, host, codec, tasks, lambda run: run in self.directory.actors)
-        self.observers = Observers(self.id, storage, tasks, observe, self._observers_told)
+        self.observers = Observers(self.id, storage, tasks, observe, self._observers_told, settings.max_steps)
         self.directory: Directory = Directory(
             self.context, self.waiters, self.observers, settings.max_resident, self._capacity_freed
         )

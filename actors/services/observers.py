@@ -4,6 +4,7 @@ An ending is stored with a mark that the observers have not been called yet, and
 they have. If the node dies first, the mark makes the run due, and the next owner tells them.
 """
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -23,12 +24,14 @@ class Observers:
         tasks: Tasks,
         observe: Callable[[str], Awaitable[None]] | None,
         told: Callable[[str], None],
+        at_once: int,
     ) -> None:
         """`observe` is given each ending until it returns without raising. `told` follows each try."""
         self._node_id, self._storage, self._tasks = node_id, storage, tasks
         self._observe, self._told = observe, told
         self.telling: set[tuple[str, int]] = set()
-        """The id and epoch of each run whose observers are being called."""
+        """The id and epoch of each run whose observers are being called, or wait for a place."""
+        self._places = asyncio.Semaphore(at_once)
         self._backoff = Backoff()
         self._closed = False
 
@@ -44,7 +47,8 @@ class Observers:
         release = Release(run, self._node_id, epoch, observed=True)
         try:
             if self._observe is not None:
-                await self._observe(run)
+                async with self._places:
+                    await self._observe(run)
         except Exception as error:
             release.delay = self._backoff.next_pause(run)
             if not isinstance(error, Unavailable):

@@ -109,3 +109,23 @@ async def test_an_ending_that_no_worker_could_hear_of_does_not_stay_for_good(dur
 def test_a_bad_retention_is_refused_by_name(retention):
     with pytest.raises(Invalid, match="retention"):
         Runtime(retention=retention)
+
+
+async def test_no_more_endings_are_observed_at_once_than_the_node_has_slots():
+    inside, counts, told, let_go = set(), [], [], asyncio.Event()
+
+    async def observer(info):
+        inside.add(info.id)
+        counts.append(len(inside))
+        await let_go.wait()
+        inside.remove(info.id)
+        told.append(info.id)
+
+    rt = Runtime([job], store="memory://", max_steps=3)
+    rt.on_finished(observer)
+    async with rt:
+        for _ in range(10):
+            await (await rt.start(job)).result(timeout=30)
+        let_go.set()
+        await eventually(lambda: len(told) == 10)
+    assert max(counts) == 3
