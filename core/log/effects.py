@@ -18,7 +18,6 @@ START = 0
 DEADLINE = -1
 """The timer of the run's timeout."""
 _SHOWN = 10
-_CREATIONS = (ev.StepCreated, ev.WaitCreated, ev.HookCreated, ev.ChildCreated)
 
 
 class OpenStep(msgspec.Struct, omit_defaults=True, gc=False):
@@ -298,7 +297,7 @@ def fold(events: Iterable[Event]) -> tuple[Open, list[int]]:
     """
     effects, made, ended = Effects(), set[int](), list[int]()
     for event in events:
-        creates = type(event) in _CREATIONS
+        creates = type(event) in ev.CREATIONS
         if not event.entity or spans.holds(ended, event.entity):
             continue
         if creates != (event.entity in made):

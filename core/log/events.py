@@ -429,6 +429,8 @@ RULES: dict[type[Event], Rule] = {
     MessageRefused: Rule("run"),
 }
 
+CREATIONS = (StepCreated, WaitCreated, HookCreated, ChildCreated)
+
 Ending: TypeAlias = RunCompleted | RunFailed | RunCancelled | RunDiscarded
 ENDINGS: dict[type[Event], Status] = {
     RunCompleted: Status.COMPLETED,

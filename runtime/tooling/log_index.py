@@ -32,7 +32,6 @@ MAX_INDEXED = 150_000
 """Of a longer log, only this many of the last events are read."""
 _SMALL_EVENT = 500
 """Values are dropped from a row whose events have more bytes each. Dropping all would take longer."""
-_CREATIONS = {ev.StepCreated, ev.ChildCreated, ev.WaitCreated, ev.HookCreated}
 _WITHOUT_ENTITY = {ev.HookReceived: "signal", ev.RequestReceived: "request", ev.StateEntered: "state"}
 _SEARCHED = "name", "workflow", "id", "token", "state", "args", "payload", "result", "error"
 _FIELDS = {kind: [name for name in _SEARCHED if name in kind.__struct_fields__] for kind in ev.RULES}
@@ -74,7 +73,7 @@ class LogIndex:
         for position, event in self._entries:
             if (known := positions.get(event.entity)) is not None:
                 known.append(position)
-            elif (kind := type(event)) in _CREATIONS:
+            elif (kind := type(event)) in ev.CREATIONS:
                 positions[event.entity] = [position]
                 self._has_hooks |= kind is ev.HookCreated
             elif kind in _WITHOUT_ENTITY and not event.entity:

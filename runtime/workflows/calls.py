@@ -14,13 +14,19 @@ from perdure.core.log import events as ev
 from perdure.core.log.events import RULES, Event, type_name
 from perdure.core.run.behaviour import Command, Divergence
 from perdure.core.values import with_notes_last
-from perdure.workflows.consumers import Body, Consumer, DroppedStep, HookConsumer, StepConsumer, WaitConsumer
+from perdure.workflows.consumers import (
+    Body,
+    Consumer,
+    DroppedStep,
+    DroppedTimeout,
+    HookConsumer,
+    StepConsumer,
+    WaitConsumer,
+)
 from perdure.workflows.matching import Unrecorded
 from perdure.workflows.set_aside import SetAsideCalls, check_kept_result
 
 logger = logging.getLogger("perdure")
-
-_CREATIONS = (ev.StepCreated, ev.WaitCreated, ev.HookCreated, ev.ChildCreated)
 
 
 class Calls:
@@ -195,7 +201,7 @@ class Calls:
         if consumer is None:
             return 0 < event.entity < self.next and event.entity not in self.unrecorded.numbers
         # A late writer whose calls came in another order has created another kind of entity by this number.
-        return RULES[type(event)].group in consumer.seen or type(event) in _CREATIONS
+        return RULES[type(event)].group in consumer.seen or type(event) in ev.CREATIONS
 
     def mismatch(self, event: Event, position: int, failure: Failure | None) -> Divergence:
         consumer = self.open.get(event.entity) or self.unrecorded.unmatched(event.entity)
@@ -209,18 +215,19 @@ class Calls:
     def _offer_after_retry(self, set_aside: SetAsideCalls, event: Event, replayer: Body) -> bool:
         """Takes a creation that the body need not repeat, and the later ones, whose numbers then differ."""
         entity, unrecorded = event.entity, self.unrecorded
-        key = None
-        if type(event) is ev.StepCreated:
-            key = set_aside.note_created(event)
-        if key is None and not (unrecorded.loose and entity > self._highest_created):
+        key = set_aside.note_created(event) if type(event) is ev.StepCreated else None
+        may_go = set_aside.begins_a_timeout(event) or key is not None
+        if not may_go and not (unrecorded.loose and entity > self._highest_created):
             return False
         if not self._offer_creation(event, replayer):
-            if key is None or type(event) is not ev.StepCreated:
+            if not may_go:
                 return False
-            unrecorded.loose = True
+            dropped: Consumer = DroppedTimeout(event)
+            if key is not None and type(event) is ev.StepCreated:
+                dropped = step = DroppedStep(event)
+                step.call = set_aside.add_dropped(event, key)
+            unrecorded.loose = dropped.abandoned = True
             unrecorded.numbers.pop(entity, None)
-            dropped = DroppedStep(event)
-            dropped.call, dropped.abandoned = set_aside.add_dropped(event, key), True
             self._record(dropped, event, replayer)
             self.cancel(dropped)
         self._highest_created, self.next = max(self._highest_created, entity), max(self.next, entity + 1)
