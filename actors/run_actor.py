@@ -386,7 +386,7 @@ class RunActor:
             self._carry_out(state, decision)
             return
         if type(decision.ending) is ev.RunCompleted:
-            # Whatever the store replies, the state is of no more use. Freed now, the collector never sees it.
+            # A refused commit reloads the run, so the state can be freed now, which spares the collector.
             self.state = None
             state.behaviour.close()
         self._unanswered = decision
@@ -420,9 +420,11 @@ class RunActor:
             return
         self._supervisor.committed(self)
         self._unread_mail = self._unread_mail or outcome.needs_read
-        if ending is not None or state is None:
+        if ending is not None:
             self._ended(ending)
-        elif extras and extras.restart is not None:
+            return
+        assert state is not None
+        if extras and extras.restart is not None:
             self._continue_as(extras.restart)
         elif decide.runs_behaviour(decision):  # a body runs only from the turn queue
             self._turn_wanted = True

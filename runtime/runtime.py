@@ -20,7 +20,7 @@ from perdure.core.codec import Codec
 from perdure.core.errors import AlreadyStarted, Invalid, NotFound, Unsupported
 from perdure.core.ledger import queries
 from perdure.core.ledger.mail import no_hook
-from perdure.core.ledger.records import key_name, receipt_key, token_name
+from perdure.core.ledger.records import key_name, receipt_key, step_pause, token_name, workflow_pause
 from perdure.core.ledger.requests import Create
 from perdure.core.ledger.starts import clash
 from perdure.core.log.events import RunCreated
@@ -33,8 +33,8 @@ from perdure.definitions.startable import Spec, Startable, spec_of
 from perdure.definitions.steps import Step
 from perdure.encrypted import announce_key, check_keys
 from perdure.execution.performer import Performer, StandIns
+from perdure.execution.portable import invocation_of
 from perdure.execution.processes.pool import refuse_runtime_at_import
-from perdure.execution.remote import invocation_of
 from perdure.execution.threads import StepThreads
 from perdure.handles import MachineRun, Run, message_id, step_name
 from perdure.plugin import (
@@ -421,9 +421,9 @@ class Runtime:
         if schedule is not None:
             return await self._scheduler.set_paused(schedule, paused=paused)
         if workflow is None:
-            name = f"step {step_name(step, 'step')}"
+            name = step_pause(step_name(step, "step"))
         else:
-            name = f"workflow {(await self._registry.resolve(node, name_of(workflow))).name}"
+            name = workflow_pause((await self._registry.resolve(node, name_of(workflow))).name)
         await pausing.set_paused(node, name, paused=paused)
 
     async def set_limit(self, name: str, n: int | None) -> None:

@@ -15,7 +15,16 @@ from perdure.core.codec import Codec
 from perdure.core.data import Json
 from perdure.core.errors import Cancelled, RunError
 from perdure.core.failures import Failure, run_error
-from perdure.core.ledger.records import NO_PAUSES, DataRow, NodeRow, Pauses, RunRow, Summary, definition_name
+from perdure.core.ledger.records import (
+    NO_PAUSES,
+    DataRow,
+    NodeRow,
+    Pauses,
+    RunRow,
+    Summary,
+    definition_name,
+    workflow_pause,
+)
 from perdure.core.log import events as ev
 from perdure.core.log import history
 from perdure.core.log.effects import moment
@@ -193,7 +202,7 @@ def summary_of(row: RunRow, codec: Codec) -> Summary:
 
 def pauses_on(row: RunRow, pauses: Pauses) -> list[str]:
     """What is paused and holds the run: itself, its workflow, or steps."""
-    names = dict.fromkeys([f"workflow {row.workflow}", *row.held])
+    names = dict.fromkeys([workflow_pause(row.workflow), *row.held])
     held_by = ["the run"] * row.paused + [name for name in names if name in pauses.paused]
     return [] if row.status.finished else held_by
 

@@ -99,7 +99,7 @@ def _events(request: q.Append | q.Create, codec: Codec) -> Iterator[ev.Event]:
         blobs = [request.events]
     else:
         extras = request.extras or q.Extras()
-        blobs = [blob for _, blob in request.entries] + [ask.won for ask in extras.asks]
+        blobs = [blob for _, blob in request.entries] + [ask.won for ask in extras.permit_requests]
         blobs += [blob for claim in extras.claims for blob in (claim.won, claim.lost)]
     for blob in blobs:
         yield from packing.unpack(blob, codec)

@@ -61,7 +61,7 @@ class Limits:
                 self._withdraw(request, request.extras.returned)
         for request, outcome in zip(requests, outcomes, strict=True):
             if isinstance(request, q.Append) and isinstance(outcome, q.Appended) and request.extras:
-                for ask in request.extras.asks:
+                for ask in request.extras.permit_requests:
                     for gate in ask.gates if ask.entity in outcome.granted else ():
                         yield from self._admit(gate, _Holder(lives[request.run], ask.entity, request.epoch))
 

@@ -33,7 +33,7 @@ class Pauses:
         """A resume frees all that is in its commit."""
         for request in requests:
             if isinstance(request, q.Append) and request.extras:
-                self._in_line.update(request.run for ask in request.extras.asks if not ask.entity)
+                self._in_line.update(request.run for ask in request.extras.permit_requests if not ask.entity)
             elif isinstance(request, q.PauseName) and request.paused:
                 self.stored.add(request.name)
             elif isinstance(request, q.PauseName):

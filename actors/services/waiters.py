@@ -15,7 +15,7 @@ from perdure.actors.tasks import Tasks
 from perdure.core.codec import Codec
 from perdure.core.errors import Error, NotFound, NotStarted, Unavailable, WrongState
 from perdure.core.ledger.mail import no_run
-from perdure.core.ledger.queries import Heard, News
+from perdure.core.ledger.queries import WaitedState, WaitersQuery
 from perdure.core.ledger.records import RunRow, birth
 from perdure.core.log import packing
 from perdure.core.log.events import Event
@@ -172,7 +172,9 @@ class Waiters:
             return True
         endings = {run for run, waiter in pairs if waiter.receipt is None and waiter.until is None}
         try:
-            heard = await self._storage.read(News(runs, endings, [w.receipt for _, w in pairs if w.receipt]))
+            found = await self._storage.read(
+                WaitersQuery(runs, endings, [w.receipt for _, w in pairs if w.receipt])
+            )
         except Exception as error:
             for _, waiter in pairs:
                 if not isinstance(error, Unavailable):
@@ -182,14 +184,14 @@ class Waiters:
             return False
         for run, waiter in pairs:
             try:
-                self._judge(run, waiter, heard)
+                self._judge(run, waiter, found)
             except Error as error:
                 resolve(waiter.future, error)
             waiter.established = True
         return True
 
-    def _judge(self, run: str, waiter: _Waiter, heard: Heard) -> None:
-        row, codec = heard.rows.get(run), self._codec
+    def _judge(self, run: str, waiter: _Waiter, found: WaitedState) -> None:
+        row, codec = found.rows.get(run), self._codec
         if row is None:
             raise NotFound(f"{no_run(run)} any more") if waiter.established else no_run(run)
         waiter.birth = waiter.birth or birth(row)
@@ -199,14 +201,14 @@ class Waiters:
             if waiter.until(row):
                 resolve(waiter.future, None)
         elif waiter.receipt is not None:
-            if waiter.receipt in heard.answers:
-                resolve(waiter.future, codec.unpack(heard.answers[waiter.receipt], ANSWER))
+            if waiter.receipt in found.answers:
+                resolve(waiter.future, codec.unpack(found.answers[waiter.receipt], ANSWER))
             elif row.status.finished:
                 raise WrongState(f"run {run!r} is {row.status}, and takes no more messages")
-        elif run in heard.endings:
+        elif run in found.endings:
             resolve(
                 waiter.future,
-                Ended(row.workflow, row.version, first_ending(packing.unpack(heard.endings[run], codec))),
+                Ended(row.workflow, row.version, first_ending(packing.unpack(found.endings[run], codec))),
             )
         elif not waiter.patient:
             resolve(waiter.future, None)

@@ -64,8 +64,8 @@ def write_turn(tx: Transaction, row: RunRow, request: Append) -> Appended | Refu
         pauses.hold(tx, row, request.held)
     if extras is not None:
         outcome.claims = tuple(claim_token(tx, row, claim) for claim in extras.claims)
-        row.gated = row.gated or bool(extras.asks)
-        tx.asks += [(row, ask, outcome) for ask in extras.asks]
+        row.gated = row.gated or bool(extras.permit_requests)
+        tx.permit_requests += [(row, ask, outcome) for ask in extras.permit_requests]
         write_to_others(tx, row, extras)
     if request.finish is not None:
         endings.finish(tx, row, keep=request.finish.keep, owed=request.finish.owed)
@@ -193,7 +193,7 @@ def _restart(tx: Transaction, row: RunRow, restart: Restart) -> None:
         if tx.names.get(name := key_name(row.workflow, row.key), expected=False) is None:
             starts.take_name(tx, row, name)
     if row.gated:
-        tx.closed.append(row.seq)
+        tx.ended_runs.append(row.seq)
     if row.tasks:
         tasks.drop_all(tx, row)
     row.progress, row.task_deaths = {}, {}

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from perdure.core.ledger import appends, copies, endings, leases, mail, outbox, pauses, starts, tallies, tasks
 from perdure.core.ledger import requests as q
-from perdure.core.ledger.permits import Settlement
+from perdure.core.ledger.permits import PermitRound
 from perdure.core.ledger.transaction import Known, RowCache, Transaction
 from perdure.core.ledger.write_set import WritableTables, WriteSet
 
@@ -70,8 +70,8 @@ def decide(requests: Sequence[q.Request[Any]], known: Known, now: float, next_se
     tx = Transaction(known, now, next_seq)
     try:
         outcomes = [rules[type(request)](tx, request) for request in requests]
-        if tx.asks or tx.returned or tx.closed or tx.voided or tx.resized:
-            Settlement(tx).run()
+        if tx.permit_requests or tx.returned or tx.ended_runs or tx.evicted_runs or tx.resized:
+            PermitRound(tx).run()
         leases.set_aside_damaged(tx)
         tallies.count_changes(tx)
     except Exception as error:

@@ -26,7 +26,7 @@ def finish(tx: Transaction, row: RunRow, *, keep: bool, owed: bool) -> None:
         if row.names:
             starts.free_names(tx, row, list(row.names))
     if row.gated:
-        tx.closed.append(row.seq)
+        tx.ended_runs.append(row.seq)
     if row.tasks or row.is_stand_in:
         tasks.drop_all(tx, row)
     if owed:
@@ -114,7 +114,7 @@ def retry_run(tx: Transaction, request: RetryRun) -> Error | None:
             tx.make_due(row)
         else:  # its owner must learn that it has to load the run again
             tx.notify_owner(row)
-            tx.closed += [row.seq] if row.gated else []
+            tx.ended_runs += [row.seq] if row.gated else []
     return None
 
 

@@ -44,7 +44,7 @@ def evict(tx: Transaction, request: Evict) -> None:
         row.owner, row.shut_until = None, 0.0
         row.orphaned = row.orphaned or request.why != "left"
         if row.gated:
-            tx.voided.append(row.seq)
+            tx.evicted_runs.append(row.seq)
         tx.runs.put(row)
         tx.notices.due = True
     if node.remote_steps or not node.lease:  # a damaged row no longer says

@@ -1,8 +1,8 @@
 """Limits and rates. Each has a line of waiters, by priority and then arrival.
 
-Nobody is handed a permit in absence. When there is room, those at the front of the line are called
-by mail, and their places are kept until they ask again. A step that needs both passes its limit
-first, and holds that permit while it waits for its rate.
+A permit is granted only in a commit by the waiting run's own node. When there is room, those at the front
+of the line are called by mail, and their places are kept until they ask again. A step that needs both
+passes its limit first, and holds that permit while it waits for its rate.
 """
 
 from collections import Counter
@@ -10,7 +10,7 @@ from collections import Counter
 from perdure.core.ledger import lookups, mail, rates, tasks
 from perdure.core.ledger import tables as t
 from perdure.core.ledger.records import GateRow, PermitRow, RunRow
-from perdure.core.ledger.requests import PLACE_TO_GO_ON, Appended, Gate, PermitRequest
+from perdure.core.ledger.requests import RETRIED_RUNS_PLACE, Appended, Gate, PermitRequest
 from perdure.core.ledger.transaction import Transaction
 from perdure.core.messages import Kind
 from perdure.core.values import NULL
@@ -20,13 +20,13 @@ def _key(run: int, entity: int, rate: bool) -> str:
     return f"{run}:{entity}:{'rate' if rate else 'limit'}"
 
 
-class Settlement:
+class PermitRound:
     """Settles all of one commit's returns and asks."""
 
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
         self._permits, self._gates = tx.permits, tx.gates
-        self._asks = [(row, ask, outcome) for row, ask, outcome in tx.asks if not row.ending]
+        self._asks = [(row, ask, outcome) for row, ask, outcome in tx.permit_requests if not row.ending]
         self._asking: dict[str, Appended] = {}
         self._passed: set[str] = set()
         self._touched: dict[str, GateRow] = {}
@@ -64,20 +64,20 @@ class Settlement:
             for run, entity in tx.returned
             for rate in (False, True)
             if (permit := get(_key(run, max(entity, 0), rate), expected=False))
-            and not (permit.held and entity == PLACE_TO_GO_ON)
+            and not (permit.held and entity == RETRIED_RUNS_PLACE)
         ]
         for row, ask, _ in self._asks:
             for gate in ask.gates:
                 permit = get(_key(row.seq, ask.entity, bool(gate.per)), expected=False)
                 if permit is not None and permit.gate != gate.name:
                     leaving.append(permit)
-        if tx.closed or tx.voided:
-            closed, voided = set(tx.closed), set(tx.voided)
+        if tx.ended_runs or tx.evicted_runs:
+            ended, evicted = set(tx.ended_runs), set(tx.evicted_runs)
             leaving += self._permits.adopt(
-                tx.look_up(lookups.rows_of_runs, t.PERMITS, (*tx.closed, *tx.voided)),
+                tx.look_up(lookups.rows_of_runs, t.PERMITS, (*tx.ended_runs, *tx.evicted_runs)),
                 lambda permit: (
-                    permit.run in closed
-                    or (permit.run in voided and permit.held and permit.entity > 0 and not permit.remote)
+                    permit.run in ended
+                    or (permit.run in evicted and permit.held and permit.entity > 0 and not permit.remote)
                 ),
             )
         return list({permit.key: permit for permit in leaving}.values())

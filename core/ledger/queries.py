@@ -186,22 +186,22 @@ async def _run(tables: Tables, run: str) -> RunRow | None:
     return next(iter(await tables.find(t.RUNS, ("id", "=", run))), None)
 
 
-class Heard(Struct):
+class WaitedState(Struct):
     rows: dict[str, RunRow]
     endings: dict[str, Raw]
     """For each finished run, the events among which its ending is."""
     answers: dict[str, Raw]
 
 
-class News(Query[Heard]):
+class WaitersQuery(Query[WaitedState]):
     runs: list[str]
     endings: set[str]
     """Those of the runs whose ending is wanted."""
     receipts: list[str]
 
-    async def answer(self, tables: Tables) -> Heard:
+    async def answer(self, tables: Tables) -> WaitedState:
         rows = {row.id: row for row in await tables.find(t.RUNS, ("id", "in", self.runs))}
-        heard = Heard(rows, {}, {})
+        heard = WaitedState(rows, {}, {})
         by_position: dict[int, dict[int, RunRow]] = defaultdict(dict)
         for row in rows.values():
             if row.status.finished and row.id in self.endings:

@@ -347,7 +347,7 @@ class OutboxRow(Struct, omit_defaults=True):
 
 
 class Pauses(Struct, omit_defaults=True, frozen=True):
-    """A pause is named as in "workflow order" or "step charge"."""
+    """The pauses of workflows and steps, as `workflow_pause` and `step_pause` name them."""
 
     paused: dict[str, float] = {}
     """Each with the time at which it began."""
@@ -364,6 +364,14 @@ LIMIT_KIND = "limit"
 FORMAT = 2
 NO_PAUSES = Pauses()
 PAUSED_TAG = digest("paused")
+
+
+def workflow_pause(name: str) -> str:
+    return f"workflow {name}"
+
+
+def step_pause(name: str) -> str:
+    return f"step {name}"
 
 
 def pauses_in(note: NoteRow | None) -> Pauses:

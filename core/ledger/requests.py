@@ -112,7 +112,7 @@ class Claim(Struct):
     lost: Raw
 
 
-PLACE_TO_GO_ON = -1
+RETRIED_RUNS_PLACE = -1
 """Returned in place of an entity: a retried run's place in line, but not a permit that it holds."""
 
 
@@ -184,7 +184,7 @@ class Extras(Struct):
     disposed: list[str] = []
     claims: list[Claim] = []
     returned: list[int] = []
-    asks: list[PermitRequest] = []
+    permit_requests: list[PermitRequest] = []
     dispatches: list[Dispatch] = []
     recalls: list[tuple[int, Recall]] = []
     progress: list[tuple[int, Raw]] = []
@@ -436,7 +436,7 @@ def weight_of(request: Request[Any]) -> int:
             weight += sum(len(each.value) for each in extras.chunks)
             weight += sum(len(each.call) for each in extras.dispatches)
             weight += sum(len(blob) for _, blob in (*extras.answers, *extras.progress))
-            weight += sum(len(each.dispatch.call) for each in extras.asks if each.dispatch)
+            weight += sum(len(each.dispatch.call) for each in extras.permit_requests if each.dispatch)
             weight += sum(map(weight_of, (*extras.starts, *extras.posts)))
         return weight
     if isinstance(request, Create) and request.forked is not None:

@@ -59,7 +59,7 @@ def start_child(tx: Transaction, parent: RunRow, request: Create) -> None:
         mail.put(tx, parent, Kind.CHILD_STARTED, entity=request.entity, subject=child.id)
     if request.detached:
         return
-    if not _is_watcher(parent, child):  # the entries are those of a deleted run that had the parent's id
+    if not is_watcher(parent, child):  # the entries are those of a deleted run that had the parent's id
         child.watchers = tuple(watcher for watcher in child.watchers if watcher[0] != parent.id)
     if (parent.id, request.entity) not in child.watchers:
         child.watchers += ((parent.id, request.entity),)
@@ -70,7 +70,7 @@ def start_child(tx: Transaction, parent: RunRow, request: Create) -> None:
         tell_watchers(tx, child, [(parent.id, request.entity)])
 
 
-def _is_watcher(row: RunRow, child: RunRow) -> bool:
+def is_watcher(row: RunRow, child: RunRow) -> bool:
     """Whether the child's watchers that have this run's id are this very run."""
     return child.watcher_births.get(row.id) in (None, birth(row))
 
@@ -81,7 +81,7 @@ def tell_watchers(tx: Transaction, child: RunRow, watchers: Sequence[tuple[str, 
     if not entries or ((stored := tx.runs.as_stored(child.id)) and stored.ending == child.ending):
         entries = tx.look_up(lookups.log_row, child.seq, child.ending)
     for run, entity in watchers:
-        if (parent := tx.runs.get(run)) is not None and _is_watcher(parent, child):
+        if (parent := tx.runs.get(run)) is not None and is_watcher(parent, child):
             for entry in entries[:1]:
                 mail.put(tx, parent, Kind.CHILD_ENDED, entity=entity, subject=child.id, body=entry.events)
 

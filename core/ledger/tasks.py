@@ -11,7 +11,16 @@ from msgspec.structs import astuple, replace
 from perdure.core.blame import assess_remote_step
 from perdure.core.ledger import deaths, lookups, mail, rates
 from perdure.core.ledger import tables as t
-from perdure.core.ledger.records import PAUSES_NOTE, GateRow, NodeRow, RunRow, TaskRow, pauses_in
+from perdure.core.ledger.records import (
+    PAUSES_NOTE,
+    GateRow,
+    NodeRow,
+    RunRow,
+    TaskRow,
+    pauses_in,
+    step_pause,
+    workflow_pause,
+)
 from perdure.core.ledger.requests import ClaimTasks, Dispatch, Recall, ReportTask
 from perdure.core.ledger.transaction import Transaction
 from perdure.core.log import spans
@@ -105,8 +114,8 @@ def claim(tx: Transaction, request: ClaimTasks) -> list[TaskRow]:
 
 
 def _is_paused(task: TaskRow, run: RunRow, paused: dict[str, float]) -> bool:
-    run_is_paused = run.paused or f"workflow {run.workflow}" in paused
-    return (run_is_paused and not task.cleans_up) or f"step {task.step}" in paused
+    run_is_paused = run.paused or workflow_pause(run.workflow) in paused
+    return (run_is_paused and not task.cleans_up) or step_pause(task.step) in paused
 
 
 def _pass_rate(tx: Transaction, name: str, size: int, per: float, line: str) -> float:

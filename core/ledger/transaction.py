@@ -191,10 +191,10 @@ class Transaction:
         self._inserted: dict[Table[Any], dict[Any, dict[Key, Any]]] = defaultdict(dict)
         self._removed: dict[tuple[Table[Any], Verb], dict[Key, None]] = defaultdict(dict)
         # Permits are settled together, after all the requests.
-        self.asks: list[tuple[RunRow, PermitRequest, Appended]] = []
+        self.permit_requests: list[tuple[RunRow, PermitRequest, Appended]] = []
         self.returned: list[tuple[int, int]] = []
-        self.closed: list[int] = []
-        self.voided: list[int] = []
+        self.ended_runs: list[int] = []
+        self.evicted_runs: list[int] = []
         self.resized: list[str] = []
         self.writer = ""
         """The node whose turns are in the commit, if any are."""

@@ -28,7 +28,7 @@ def is_active(turn: Turn) -> bool:
         or turn.effects.ready
         or turn.state.settling
         or decision.claims
-        or decision.asks
+        or decision.permit_requests
         or decision.unapplied
         or turn.restarts
     )

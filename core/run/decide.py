@@ -80,11 +80,11 @@ def committed(state: RunState, decision: Decision, outcome: Appended, now: float
 
 def runs_behaviour(decision: Decision) -> bool:
     """Whether `committed` may give the behaviour events, to which another turn must then react."""
-    return bool(decision.claims or decision.asks or decision.unapplied)
+    return bool(decision.claims or decision.permit_requests or decision.unapplied)
 
 
 def _take_permits(state: RunState, decision: Decision, outcome: Appended, now: float) -> list[ev.Event]:
-    refused = dict(decision.asks)
+    refused = dict(decision.permit_requests)
     granted = [refused.pop(entity) for entity in outcome.granted]
     state.in_line |= dict.fromkeys(refused)
     decision.start = [task for task in decision.start if task.entity not in refused]
@@ -164,14 +164,19 @@ def _hold_back(turn: Turn, limits: Sequence[Gate]) -> None:
         return
     effects.held_back, effects.ready = (effects.held_back or {}) | effects.ready, {}
     if START not in turn.state.in_line and turn.goes_on():
-        turn.decision.asks[START] = ev.RunStarted()
-        turn.extras.asks.append(PermitRequest(START, list(limits), NULL))
+        turn.decision.permit_requests[START] = ev.RunStarted()
+        turn.extras.permit_requests.append(PermitRequest(START, list(limits), NULL))
 
 
 def _begin(turn: Turn, *, at_once: bool = False) -> None:
     state, created = turn.state, turn.effects.open.created
     assert created is not None
-    if turn.started() or turn.decision.asks or START in state.in_line or turn.effects.open.stopping:
+    if (
+        turn.started()
+        or turn.decision.permit_requests
+        or START in state.in_line
+        or turn.effects.open.stopping
+    ):
         return
     if not at_once and (turn.paused or (created.start_at is not None and created.start_at > turn.now)):
         return
@@ -187,8 +192,8 @@ def _begin(turn: Turn, *, at_once: bool = False) -> None:
 
 
 def _stop(turn: Turn, event: ev.StopRequested) -> None:
-    if turn.decision.asks.pop(START, None) is not None:
-        turn.extras.asks.clear()
+    if turn.decision.permit_requests.pop(START, None) is not None:
+        turn.extras.permit_requests.clear()
         turn.room += 1
     turn.obey(turn.state.behaviour.commands(last=False))
     turn.record(event)
@@ -265,8 +270,8 @@ def _take(turn: Turn, message: Message) -> None:
 
 
 def _read(turn: Turn, mail: MailRow) -> None:
-    if (on_notice := _ON_NOTICE.get(mail.kind)) is not None:
-        on_notice(turn, mail)
+    if (handler := _ON_LEDGER_MAIL.get(mail.kind)) is not None:
+        handler(turn, mail)
         return
     content = (
         MessageContent(reason=mail.subject or None)
@@ -322,7 +327,7 @@ _ON_MESSAGE: dict[Kind, Callable[[Turn, Message, int], None]] = {
 }
 
 
-# Notices: mail that the store itself has written
+# Mail that the ledger itself has written
 
 
 def _on_permit(turn: Turn, mail: MailRow) -> None:
@@ -357,7 +362,7 @@ def _on_child_ended(turn: Turn, mail: MailRow) -> None:
         turn.record(ev.ChildFailed(capture(history.why_stopped(mail.subject, ending)), entity=entity))
 
 
-_ON_NOTICE: dict[Kind, Callable[[Turn, MailRow], object]] = {
+_ON_LEDGER_MAIL: dict[Kind, Callable[[Turn, MailRow], object]] = {
     Kind.PERMIT: _on_permit,
     Kind.STEP_REPORTED: remote.read_report,
     Kind.STEP_ENDED: remote.read_end,

@@ -148,7 +148,7 @@ class Decision(Struct):
 
     claims: tuple[tuple[Event, Event], ...] = ()
     """For each token that it claims, the events that say that it has won and lost. The store picks one."""
-    asks: dict[int, Event] = {}
+    permit_requests: dict[int, Event] = {}
     """For each entity that asks for permits, the event that the store adds if it grants them."""
     unapplied: tuple[Event, ...] = ()
     """Events that the behaviour is to see only after the commit. Under the fence there are none."""

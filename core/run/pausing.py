@@ -5,14 +5,15 @@ no line. A paused workflow's commands also wait, so it starts no child and does 
 only its own calls, and the timers of the runs that have come to it.
 """
 
-from perdure.core.ledger.requests import PLACE_TO_GO_ON
+from perdure.core.ledger.records import step_pause, workflow_pause
+from perdure.core.ledger.requests import RETRIED_RUNS_PLACE
 from perdure.core.log.effects import DEADLINE, START
 from perdure.core.run.turn import Turn
 
 
 def begin_turn(turn: Turn) -> None:
     state, effects = turn.state, turn.effects
-    turn.paused = state.cursor.paused or f"workflow {state.run.workflow}" in turn.inputs.pauses.paused
+    turn.paused = state.cursor.paused or workflow_pause(state.run.workflow) in turn.inputs.pauses.paused
     if turn.paused:  # even in a cancel's clean-up, which an overdue timeout would cut short at once
         effects.timers.clear(DEADLINE)
     elif state.was_paused and effects.open.deadline is not None:
@@ -25,7 +26,7 @@ def hold_steps(turn: Turn) -> None:
     state, effects, paused = turn.state, turn.effects, turn.inputs.pauses.paused
     steps, all_held = effects.open.steps, turn.stands_still
     could_start = [entity for entity in state.held | effects.ready | state.in_line if entity in steps]
-    held = {entity: None for entity in could_start if all_held or f"step {steps[entity].name}" in paused}
+    held = {entity: None for entity in could_start if all_held or step_pause(steps[entity].name) in paused}
     if held:  # the first in a rate's line keeps a timer for all, which a held run would not
         held |= {entity: None for entity in could_start if steps[entity].gated}
     leaving = [entity for entity in held if steps[entity].gated and entity not in state.held]
@@ -33,7 +34,9 @@ def hold_steps(turn: Turn) -> None:
     if all_held and waits_to_go_on and (START in state.in_line or state.loaded) and state.behaviour.gates():
         leaving.append(START)
     for entity in leaving:
-        turn.extras.returned.append(PLACE_TO_GO_ON if entity == START and effects.open.started else entity)
+        turn.extras.returned.append(
+            RETRIED_RUNS_PLACE if entity == START and effects.open.started else entity
+        )
         if entity in state.in_line:
             del state.in_line[entity]
             effects.timers.clear(entity)
@@ -51,8 +54,8 @@ def held_by(turn: Turn) -> tuple[str, ...]:
     """The pauses of a workflow or of steps whose end must wake the run."""
     steps = turn.effects.open.steps
     names = [
-        f"workflow {turn.state.run.workflow}",
-        *(f"step {steps[entity].name}" for entity in turn.state.held),
+        workflow_pause(turn.state.run.workflow),
+        *(step_pause(steps[entity].name) for entity in turn.state.held),
     ]
     return tuple(name for name in dict.fromkeys(names) if name in turn.inputs.pauses.paused)
 
@@ -61,5 +64,5 @@ def mail_comes_first_until(turn: Turn) -> float:
     """Timers that fell due in a pause fire after the mail that came in it, even if no node was up then."""
     resumed = turn.inputs.pauses.resumed
     steps = turn.effects.open.steps.values() if resumed else ()
-    names = {f"workflow {turn.state.run.workflow}", *(f"step {step.name}" for step in steps)}
+    names = {workflow_pause(turn.state.run.workflow), *(step_pause(step.name) for step in steps)}
     return max(turn.state.cursor.resumed_at, *(resumed.get(name, 0.0) for name in names))

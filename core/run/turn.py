@@ -117,8 +117,8 @@ class Turn:
         if self.room > 0 or self._overflow():
             self.room -= 1
             started.at = self.now
-            self.decision.asks[started.entity] = started
-            self.extras.asks.append(
+            self.decision.permit_requests[started.entity] = started
+            self.extras.permit_requests.append(
                 q.PermitRequest(started.entity, list(gates), self.state.codec.pack([started]), dispatch)
             )
 
@@ -240,8 +240,8 @@ class Turn:
         if now_open.children:
             self.extras.cancels += [child.id for child in now_open.children.values() if not child.detached]
         if self.written is not None:
-            self.written.claims, self.written.asks = [], []
-            self.decision.claims, self.decision.asks = (), {}
+            self.written.claims, self.written.permit_requests = [], []
+            self.decision.claims, self.decision.permit_requests = (), {}
         self.ordered = self.ordered or bool(now_open.hooks)
 
 

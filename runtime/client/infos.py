@@ -11,7 +11,7 @@ from perdure.client.search import Found, Search
 from perdure.core.errors import Error
 from perdure.core.ledger.damage import UNREADABLE, Damaged
 from perdure.core.ledger.mail import no_run
-from perdure.core.ledger.queries import PAGE_BYTES, News, Query
+from perdure.core.ledger.queries import PAGE_BYTES, Query, WaitersQuery
 from perdure.core.ledger.records import NodeRow, RunRow
 from perdure.core.ledger.tables import NODES, Tables
 from perdure.core.log import packing
@@ -49,7 +49,7 @@ class _SearchWithEndings(Query[_Page]):
 async def _endings(tables: Tables, runs: list[str]) -> dict[str, Raw]:
     """A damaged or missing row of one log must not keep any run from being listed."""
     with contextlib.suppress(Damaged, IndexError):
-        return (await News(runs, set(runs), []).answer(tables)).endings
+        return (await WaitersQuery(runs, set(runs), []).answer(tables)).endings
     half = len(runs) // 2
     return await _endings(tables, runs[:half]) | await _endings(tables, runs[half:]) if half else {}
 

@@ -18,6 +18,7 @@ from perdure.core.ledger import queries
 from perdure.core.ledger.mail import no_run
 from perdure.core.ledger.records import Boxed, RunRow, birth, receipt_key, token_name
 from perdure.core.ledger.requests import Create, Forked, Moved, Reopening, RetryRun
+from perdure.core.ledger.starts import is_watcher
 from perdure.core.ledger.tables import MAIL, RUNS
 from perdure.core.log import events as ev
 from perdure.core.log import history
@@ -255,9 +256,7 @@ async def _refuse_if_running(node: Node, row: RunRow, calls: Iterable[Call], don
 
 async def _waiting_parent(node: Node, row: RunRow) -> str | None:
     watchers = await node.storage.read(queries.Find(RUNS, [("id", "in", [id for id, _ in row.watchers])]))
-    return next(
-        (each.id for each in watchers if row.watcher_births.get(each.id) in (None, birth(each))), None
-    )
+    return next((each.id for each in watchers if is_watcher(each, row)), None)
 
 
 # What all three share

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from perdure.actors.node import Node
 from perdure.client.filters import UNFINISHED
 from perdure.core.ledger.queries import Find, Listing, Query, pauses_note
-from perdure.core.ledger.records import Pauses, pauses_in
+from perdure.core.ledger.records import Pauses, pauses_in, workflow_pause
 from perdure.core.ledger.tables import NODES, OUTBOX, PERMITS, RUNS, Condition, Tables
 from perdure.core.ledger.tallies import Finished
 from perdure.core.status import Status
@@ -131,7 +131,7 @@ async def workflow_stats(node: Node) -> dict[str, WorkflowStats]:
             in_line=sum(in_line[name] for name in names),
             unserved=sum(by.get(name, 0) for by in moment.unfinished.values() for name in unserved),
             refused_entries=moment.refused.get(workflow, 0),
-            paused=f"workflow {workflow}" in moment.pauses.paused,
+            paused=workflow_pause(workflow) in moment.pauses.paused,
         )
 
     return {workflow: shown(workflow, versions[workflow]) for workflow in sorted(versions)}

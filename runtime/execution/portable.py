@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Raw, json
 
 from perdure.core.log.events import RunFailed
+from perdure.core.run.decision import RemoteCall
 from perdure.core.signature import NO_ARGUMENTS
 from perdure.core.values import NULL
 from perdure.definitions.steps import StepInvocation, StepSpec
@@ -21,6 +22,14 @@ def invocation_from(step: StepSpec, form: str, values: list[Raw]) -> StepInvocat
     from perdure.machines import tasks  # most programs have no machine
 
     return (tasks.CheckInvocation if form == "check" else tasks.TaskInvocation)(step, *values)
+
+
+def invocation_of(step: StepSpec, call: RemoteCall) -> StepInvocation:
+    """For a remote step. The function is this node's, and the options are those that the caller had."""
+    invocation = invocation_from(step, call.form, call.values)
+    invocation.timeout, invocation.heartbeat = call.timeout, call.heartbeat
+    invocation.wait_on_cancel = call.wait_on_cancel
+    return invocation
 
 
 def result_of(invocation: StepInvocation, stored: Raw) -> Any:

@@ -43,7 +43,7 @@ class Calls:
         """The steps, timers, hooks and children that could still wake the body."""
         self.open: dict[int, Consumer] = {}
         """The calls whose entities the log has created and not ended."""
-        self.outbox: dict[object, Command] = {}
+        self.pending: dict[object, Command] = {}
         """Commands that are neither handed out nor found in the log.
 
         A creation's key is its consumer, and a cancellation's is `("cancel", consumer)`.
@@ -73,7 +73,7 @@ class Calls:
             if not consumer.abandoned:
                 consumer.command.entity = self.next
                 self.unrecorded.add(self.next, consumer)
-                self.outbox[consumer] = consumer.command
+                self.pending[consumer] = consumer.command
                 self.next += 1
         self._fresh.clear()
         self._fresh_abandoned = 0
@@ -94,23 +94,23 @@ class Calls:
 
     def cancel(self, consumer: Consumer) -> None:
         assert consumer.cancellation is not None
-        self.outbox["cancel", consumer] = consumer.cancellation(entity=consumer.command.entity)
+        self.pending["cancel", consumer] = consumer.cancellation(entity=consumer.command.entity)
         if consumer.recorded and type(consumer) is WaitConsumer:
             self._note_dropped(consumer)
 
     def hand_out(self) -> list[Command]:
-        """Empties the outbox. The calls in it get their final numbers, unless another writer is first.
+        """Hands out the pending commands. The calls get their final numbers, unless another writer is first.
 
         Raises `WrongState` for a call that might repeat the effect of one that was set aside.
         """
-        if not self.outbox and not self.unrecorded.numbers:
+        if not self.pending and not self.unrecorded.numbers:
             return []
         for entity, consumer in self.unrecorded.renumber().items():
             self._move(consumer, entity)
         if len(self.unrecorded.numbers) > 1:
             self._warn_of_lookalikes()
-        commands = list(self.outbox.values())
-        self.outbox.clear()
+        commands = list(self.pending.values())
+        self.pending.clear()
         return commands if self._set_aside is None else commands + self._take_over(self._set_aside, commands)
 
     def _take_over(self, set_aside: SetAsideCalls, commands: list[Command]) -> list[Command]:
@@ -146,7 +146,7 @@ class Calls:
             self._move(consumer, entity)
             if type(wait := consumer.command) is ev.WaitCreated and wait.seconds is not None:
                 due = max(wait.due, event.at + wait.seconds)  # the body began it on the old clock
-                consumer.command = self.outbox[consumer] = replace(wait, due=due)
+                consumer.command = self.pending[consumer] = replace(wait, due=due)
         self.next = event.retried.first + len(numbers)
         self.last = self.next - 1
 
@@ -160,7 +160,7 @@ class Calls:
         self.cancel(dropped)
         consumer.recorded, consumer.seen = False, ()
         self.unrecorded.add(created.entity, consumer)
-        self.outbox[consumer] = created
+        self.pending[consumer] = created
 
     def offer(self, event: Event, replayer: Body) -> bool:
         """Whether a consumer takes the event of an entity."""
@@ -246,7 +246,7 @@ class Calls:
     def _record(self, consumer: Consumer, event: Event, replayer: Body) -> None:
         consumer.recorded = True
         self.open[event.entity] = consumer
-        self.outbox.pop(consumer, None)
+        self.pending.pop(consumer, None)
         if consumer.abandoned and type(consumer) is WaitConsumer:
             self._note_dropped(consumer)
         consumer.created(event, replayer)
@@ -258,7 +258,7 @@ class Calls:
             del self.open[event.entity]
             self.awaited.discard(consumer)
             if consumer.abandoned:
-                self.outbox.pop(("cancel", consumer), None)
+                self.pending.pop(("cancel", consumer), None)
                 if type(consumer) is WaitConsumer:
                     self._forget_dropped(consumer)
         elif rule.group is not None and rule.group not in consumer.seen:
@@ -269,8 +269,8 @@ class Calls:
         if consumer.command.entity != entity:
             consumer.command = replace(consumer.command, entity=entity)
             for key in (consumer, ("cancel", consumer)):
-                if isinstance(command := self.outbox.get(key), Event):
-                    self.outbox[key] = replace(command, entity=entity)
+                if isinstance(command := self.pending.get(key), Event):
+                    self.pending[key] = replace(command, entity=entity)
 
     # Timers with one deadline cannot be told apart when they are created, as when each call from a set is
     # under the same timeout. They would fire together, so which is which matters only once one is cancelled.
@@ -299,7 +299,7 @@ class Calls:
         """The log holds no instance, so equal calls of one method on two instances look the same in it."""
         functions: dict[tuple[str, bytes], object] = {}
         for consumer in self.unrecorded.numbers.values():
-            if type(consumer) is StepConsumer and consumer in self.outbox:
+            if type(consumer) is StepConsumer and consumer in self.pending:
                 step, arguments = consumer.invocation.step, bytes(consumer.invocation.args)
                 if functions.setdefault((step.name, arguments), step.function) != step.function:
                     self._warn(

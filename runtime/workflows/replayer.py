@@ -139,7 +139,7 @@ class Replayer:
             case ev.Reopened():
                 self.calls.reopened(event)
             case ev.PatchTaken():
-                self.calls.outbox.pop(("patch", event.name), None)
+                self.calls.pending.pop(("patch", event.name), None)
             case _:
                 return False
         return True
@@ -369,14 +369,14 @@ class Replayer:
 
     def emit(self, stream: str, value: Raw) -> None:
         if not self.replaying:
-            self.calls.outbox["chunk", len(self.calls.outbox), self._reached] = Emit(
+            self.calls.pending["chunk", len(self.calls.pending), self._reached] = Emit(
                 stream, value, self._reached
             )
 
     def patched(self, name: str) -> bool:
         if name not in self._patches and not self.replaying:
             self._patches[name] = self._reached
-            self.calls.outbox["patch", name] = ev.PatchTaken(name, self._reached)
+            self.calls.pending["patch", name] = ev.PatchTaken(name, self._reached)
         return self._patches.get(name, self._reached + 1) <= self._reached
 
     def draw(self, purpose: str) -> str:

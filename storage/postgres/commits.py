@@ -133,7 +133,7 @@ class Committer:
         if (run := q.run_of(request)) is not None:
             yield t.RUNS, run
         if isinstance(request, q.Append) and request.extras is not None:
-            yield from ((t.GATES, gate.name) for ask in request.extras.asks for gate in ask.gates)
+            yield from ((t.GATES, gate.name) for ask in request.extras.permit_requests for gate in ask.gates)
         if (stopped := self._stopped.get(id(request))) is not None:
             yield from stopped.rows
 

@@ -29,7 +29,7 @@ class Presence:
         self._make_folder()
         self._held[node] = self._hold(self._file(node))
 
-    def dead_nodes(self, node: str) -> bool:
+    def is_dead(self, node: str) -> bool:
         file = self._file(node)
         try:
             if self._is_held(file):

@@ -160,7 +160,7 @@ class SqliteStore:
 
     async def dead_nodes(self, nodes: Sequence[str]) -> list[str]:
         with self._connections() as (_, reader):
-            return await reader.run(lambda _: [node for node in nodes if self._presence.dead_nodes(node)])
+            return await reader.run(lambda _: [node for node in nodes if self._presence.is_dead(node)])
 
     @contextlib.contextmanager
     def _connections(self) -> Iterator[tuple[Writer, Reader]]:

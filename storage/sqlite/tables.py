@@ -23,7 +23,7 @@ from perdure.core.ledger.tables import PAGE_ROWS, RUNS, Condition, R, Record, Ta
 from perdure.core.ledger.write_set import Conflict, Verb, WriteSet
 
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256)
-"""Rows to a statement. Writes are padded to one of these, so that all statements stay in sqlite3's cache."""
+"""Rows to a statement. Writes are padded to one of these, so that few statements fill sqlite3's cache."""
 _encode = msgspec.json.Encoder().encode
 
 
@@ -129,7 +129,7 @@ class SqliteTables:
         ]
 
     def _write(self, table: Table[Any], verb: Verb, records: list[Record], places: tuple[int, ...]) -> None:
-        """Passes the document and the columns at `places`. Naming one that stays rewrites its indexes."""
+        """Passes the document and the columns at `places`. Setting any column rewrites its indexes."""
         width = len(places)
         pick = operator.itemgetter(slice(width)) if places[-1] < width else operator.itemgetter(*places)
         for first in range(0, len(records), _SIZES[-1]):

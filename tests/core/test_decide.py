@@ -236,4 +236,4 @@ def test_under_a_restriction_only_the_step_on_trial_starts_and_a_convicted_one_f
 
 def test_every_kind_of_message_has_a_treatment_and_one_handler():
     assert set(KINDS) == set(Kind)
-    assert sorted([*decide._ON_MESSAGE, *decide._ON_NOTICE]) == sorted(Kind)
+    assert sorted([*decide._ON_MESSAGE, *decide._ON_LEDGER_MAIL]) == sorted(Kind)

@@ -28,7 +28,7 @@ class Asker:
     def ask(self):
         """The seconds until it would be granted, or 0 if it is. It gives up its last place in line."""
         self.entity += 1
-        extras = {"returned": [self.entity - 1], "asks": [ask(self.entity, self.gate)]}
+        extras = {"returned": [self.entity - 1], "permit_requests": [ask(self.entity, self.gate)]}
         [outcome] = self.commit(append(self.rows(t.RUNS)[0], extras=extras))
         return 0 if outcome.granted else outcome.ask_again[self.entity]
 

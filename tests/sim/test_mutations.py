@@ -256,7 +256,7 @@ async def both_are_run(world):
 
 
 def one_permit_too_many(patch):
-    @wrap(patch, permits.Settlement, "_join")
+    @wrap(patch, permits.PermitRound, "_join")
     def _(join, self, row, ask, wanted, outcome):
         join(self, row, ask, replace(wanted, size=wanted.size + 1), outcome)
 

@@ -47,7 +47,7 @@ EXTRAS = {
     "claims": few(st.builds(claim, st.sampled_from(["t1", "t2"]), entities)),
     "disposed": st.just(["t1"]),
     "returned": few(entities),
-    "asks": st.builds(lambda entity, wanted: [ask(entity, *wanted)], entities, gates),
+    "permit_requests": st.builds(lambda entity, wanted: [ask(entity, *wanted)], entities, gates),
     "restart": st.just(q.Restart("w", 1)),
 }
 extras = st.lists(st.sampled_from(sorted(EXTRAS)), max_size=4, unique=True).flatmap(

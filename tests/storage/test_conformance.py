@@ -153,7 +153,7 @@ async def test_a_childs_ending_is_mailed_to_its_parent_in_the_same_commit(rig):
 
 
 async def test_a_limit_calls_its_waiters_by_priority_and_then_arrival(rig):
-    wanted = {"asks": [ask(1, q.Gate("gate", 1))]}
+    wanted = {"permit_requests": [ask(1, q.Gate("gate", 1))]}
     for id, priority in (("holder", 0), ("early", 0), ("late", 0), ("urgent", 5)):
         await rig.owned(id, priority=priority)
         assert (await rig.turn(id, extras=wanted)).granted == ((1,) if id == "holder" else ())

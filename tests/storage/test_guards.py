@@ -109,6 +109,8 @@ def test_an_owners_turn_is_one_call_on_the_store_and_a_stale_row_costs_one_more(
     calls(beat("n"))
     assert calls(create("a", owner="n")) == 1
     assert calls(append(rows(shared, t.RUNS)[0])) == 1
-    assert calls(append(rows(shared, t.RUNS)[0], extras={"asks": [ask(1, q.Gate("limit", 5))]})) == 1
+    assert (
+        calls(append(rows(shared, t.RUNS)[0], extras={"permit_requests": [ask(1, q.Gate("limit", 5))]})) == 1
+    )
     assert calls(append(rows(shared, t.RUNS)[0]), cache=RowCache()) == 2
     assert calls(append(rows(shared, t.RUNS)[0])) == 2

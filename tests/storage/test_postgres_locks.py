@@ -70,7 +70,7 @@ async def test_the_other_requests_commit_and_the_same_lock_is_not_waited_for_aga
 async def test_a_lock_in_any_table_stops_only_the_run_that_needs_it(rig, sql, statement):
     await rig.owned("parent")
     await rig.turn("parent", extras={"starts": [create("a", parent="parent", entity=1, owner="n", key="k")]})
-    await rig.turn("a", extras={"asks": [ask(1, q.Gate("limit", 1))]})
+    await rig.turn("a", extras={"permit_requests": [ask(1, q.Gate("limit", 1))]})
     await rig.one(post("a"))
     batch = [create("b"), append(await rig.run("a"), finish=True), beat("n"), q.Delete("a"), create("c")]
     before = await rig.events("a")

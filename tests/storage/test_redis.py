@@ -238,7 +238,7 @@ async def test_a_batch_and_a_run_with_more_rows_than_lua_can_unpack_come_and_go(
 
 
 async def test_a_writer_gets_through_though_a_rival_takes_the_gate_before_each_of_its_tries(rig, monkeypatch):
-    rival, wanted, rivals = await rig.another(), {"asks": [ask(1, q.Gate("gate", 100))]}, []
+    rival, wanted, rivals = await rig.another(), {"permit_requests": [ask(1, q.Gate("gate", 100))]}, []
     rows = [await rig.owned(str(number)) for number in range(10)]
     monkeypatch.setattr(holds, "_SHORTEST_SECONDS", 60)
 
