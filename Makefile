@@ -24,7 +24,7 @@ demo: install
 	$(BIN)/perdure demo
 
 test: dev
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest $(LOWEST_TESTS) $(ARGS)

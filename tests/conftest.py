@@ -2,12 +2,15 @@
 
 import gc
 import os
+import shutil
 import signal
 
 import pytest
 from hypothesis import settings
 
 from tests import postgres, redis_server
+
+MEMORY = "/dev/shm"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,7 +30,10 @@ def _cluster():
     if postgres.binaries() is None:
         (pytest.fail if os.environ.get("PERDURE_NO_SKIP") else pytest.skip)(postgres.HINT)
     # No test cuts the machine's power, and a sync for each new table would be most of a test's time.
-    return postgres.Cluster(fsync="off", shared_buffers="32MB", max_connections=200)
+    options = {"fsync": "off", "shared_buffers": "32MB", "max_connections": 200, "max_wal_size": "128MB"}
+    # Removing its tens of thousands of files from a disk can take half a minute.
+    roomy = os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free > 4 * 2**30
+    return postgres.Cluster(MEMORY if roomy else None, **options)
 
 
 @pytest.fixture(scope="session")

@@ -57,13 +57,16 @@ def pgbouncer():
 
 
 class Cluster:
-    """Made and started by `with`, and removed afterwards. `settings` go into postgresql.conf."""
+    """Made and started by `with`, and removed afterwards. `settings` go into postgresql.conf.
 
-    def __init__(self, **settings):
+    Its files are in a new folder `under` the given one, by default the system's for temporary files.
+    """
+
+    def __init__(self, under=None, **settings):
         self._bin = binaries()
         if self._bin is None:
             raise RuntimeError(HINT)
-        self._settings = settings
+        self._under, self._settings = under, settings
         self._schemas = itertools.count(1)
         self._account = {}
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
@@ -74,7 +77,7 @@ class Cluster:
         self.url = f"postgresql://perdure:{self.password}@127.0.0.1:{self.port}/postgres"
 
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="perdure-pg-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="perdure-pg-", dir=self._under))
         if self._account:
             os.chown(self.folder, self._account["user"], self._account["group"])
         self._undertaker = subprocess.Popen(

@@ -152,7 +152,8 @@ def test_a_fault_is_raised_in_the_words_of_check(files, perdure, app):
         assert (done.status, done.out) == (1, "") and done.err.endswith(f"perdure: {fault.value}\n")
 
 
-def test_a_failed_run_is_stepped_through_in_pdb(files):
+def test_a_failed_run_is_stepped_through_in_pdb(files, monkeypatch):
+    monkeypatch.setenv("PYTHON_COLORS", "0")  # from Python 3.14, pdb colours the source
     Path("orders.py").write_text(APP.replace("    cents =", "    breakpoint()\n    cents ="))
     with OnTerminal("replay", "failed.json", "orders:runtime") as command:
         shown = command.read(until="(Pdb) ")

@@ -553,10 +553,16 @@ def test_the_manual_gives_the_tables_definition():
     assert CREATE_TABLE in (Path(__file__).parents[2] / "docs" / "database.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("executor", [None, "remote"])
-def test_under_simulated_faults_the_ledger_has_just_the_steps_that_the_logs_show_completed(executor):
-    database = sqlite3.connect(":memory:")
+@pytest.fixture
+def database():
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        yield connection
 
+
+@pytest.mark.parametrize("executor", [None, "remote"])
+def test_under_simulated_faults_the_ledger_has_just_the_steps_that_the_logs_show_completed(
+    executor, database
+):
     def slowly(function):
         @functools.wraps(function)
         async def call(number):
@@ -597,9 +603,7 @@ def test_under_simulated_faults_the_ledger_has_just_the_steps_that_the_logs_show
         assert sim.explore(scenario, [paying, debit], seeds=8).crashes
 
 
-def test_a_step_that_kills_its_node_after_its_commit_is_completed_and_not_abandoned():
-    database = sqlite3.connect(":memory:")
-
+def test_a_step_that_kills_its_node_after_its_commit_is_completed_and_not_abandoned(database):
     async def hang(context, proceed):
         await proceed()
         await asyncio.sleep(HOUR)
