@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 
 import coverage
-from pytest import ExitCode, UsageError
+from pytest import ExitCode, UsageError, hookimpl
 
 FOLDER = Path(os.environ["PERDURE_MUTANTS"])
 ORDERS = json.loads((FOLDER / "orders.json").read_text())
@@ -37,7 +37,9 @@ def _begin(name, patience):
     faulthandler.dump_traceback_later(patience, exit=True, file=_hang)
 
 
-def pytest_configure():
+@hookimpl(tryfirst=True)
+def pytest_load_initial_conftests():
+    """A conftest imports perdure, which a mutant may already break."""
     imported = Path(importlib.util.find_spec("perdure").origin).resolve()
     if not imported.is_relative_to(Path.cwd()):
         raise UsageError(f"perdure comes from {imported}, and not from the copy")
