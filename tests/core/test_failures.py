@@ -120,6 +120,17 @@ def test_a_field_that_cannot_be_stored_says_why_when_it_is_read():
         _ = copy.connection
 
 
+def test_slots_are_kept_beside_one_with_a_special_name():
+    class Traced(Exception):
+        __slots__ = ("__span__", "sku")
+
+    error = Traced()
+    error.__span__, error.sku = "span-7", "a"
+    failure = stored(error)
+    assert rebuild(failure).sku == "a"
+    assert b"span-7" not in msgspec.json.encode(failure)
+
+
 def test_causes_notes_and_the_members_of_groups_are_kept():
     error = ExceptionGroup("both", [KeyError("a"), ExceptionGroup("inner", [Slotted("b")])])
     error.__cause__ = OSError(5, "disk")
@@ -345,6 +356,17 @@ def test_the_members_of_a_group_are_split_by_their_native_classes():
     except* KeyError:
         caught.append("key")
     assert caught == [2, "key"]
+
+
+def test_the_limit_on_held_exceptions_is_exact():
+    def copy_holding(count):
+        error = Exception("some failed")
+        error.errors = [KeyError(index) for index in range(count)]
+        return rebuild(stored(error))
+
+    assert [each.args for each in copy_holding(64).errors] == [(index,) for index in range(64)]
+    with pytest.raises(AttributeError, match="too many other exceptions"):
+        _ = copy_holding(65).errors
 
 
 def test_exceptions_that_hold_each_other_make_a_bounded_record():

@@ -24,11 +24,12 @@ import numpy
 import pydantic
 import pytest
 from pydantic import BaseModel, Field, PositiveInt
+from pydantic_core import core_schema
 from typing_extensions import TypeAliasType, TypedDict
 
 from perdure import Invalid
 from perdure.core.values import encode_for_receiver, shape_of, without_notes
-from tests.core.test_values import Cat, Colour, Dog, copy_of
+from tests.core.test_values import Cat, Colour, Dog, Level, copy_of
 
 if TYPE_CHECKING:
     import elsewhere
@@ -285,12 +286,17 @@ def reordered():
         (collections.defaultdict[str, list[int]], collections.defaultdict(list, a=[1])),
         (collections.defaultdict[str, Any], collections.defaultdict(set)),
         (collections.defaultdict[str, int], collections.defaultdict(None)),
+        (collections.defaultdict[str, Fraction], collections.defaultdict(Fraction)),
         (collections.ChainMap[str, int], collections.ChainMap({"a": 1})),
         (collections.UserList[int], collections.UserList([1])),
         (collections.UserDict[str, int], collections.UserDict(a=1)),
         (collections.UserString, collections.UserString("a")),
         (types.MappingProxyType[str, int], types.MappingProxyType({"a": 1})),
         (dict[bool | None, int], {True: 1, None: 2}),
+        (dict[PositiveInt, Pet], {1: REX}),
+        (dict[Ratio, Pet], {Ratio.HALF: TOM, Ratio.PAIR: REX}),
+        (dict[numpy.int8, str], {numpy.int8(1): "a"}),
+        (dict[int, Pet], {1: REX}),
         (abc.Iterable[Pet], [REX]),
         (abc.Iterable[int], {1, 2}),
         (abc.Sequence[int], collections.deque([1])),
@@ -328,6 +334,10 @@ def test_a_value_comes_back_exactly(annotation, value):
         (abc.Iterable[str], {"a": 1}.keys(), ["a"]),
         (list[Part], [{"kind": "picture", "size": 1}], [Picture(size=1)]),
         (list[Pet], [{"name": "rex", "$type": "Dog"}], [REX]),
+        (list[Cat] | list[Dog], (REX,), [REX]),
+        (collections.deque[Cat] | collections.deque[Dog], (REX,), collections.deque([REX])),
+        (tuple[Cat, int] | tuple[Dog, int], (REX, Level.LOW), (REX, 1)),
+        (dict[PositiveInt, Pet], {"1": {"name": "tom"}}, {1: TOM}),
         (Stock, {"howMany": 2}, Stock(howMany=2)),
         (Stock, {"count": 2, "label": " a "}, Stock(howMany=2, label="a")),
         (Commas, "a,b", ["a", "b"]),
@@ -450,6 +460,44 @@ def test_a_member_is_named_only_where_its_json_would_mislead():
     assert bytes(without_notes(stored)) == b'[{"kind":"picture","size":1}]'
     assert bytes(without_notes(shape_of(list[float] | list[int]).encode([1], "it"))) == b"[1]"
     assert bytes(shape_of(float | PositiveInt).encode(1, "it")) == b"1"
+
+
+def test_the_first_member_that_fits_is_not_named_though_its_class_does_not_tell():
+    litter = list[Cat] | list[Dog]
+    assert bytes(shape_of(litter).encode([TOM], "it")) == b'[{"name":"tom"}]'
+    stored = shape_of(list[litter]).encode([[TOM], [REX]], "it")
+    first, second = msgspec.json.decode(stored)
+    assert (first, second["$value"]) == ([{"name": "tom"}], [{"name": "rex"}])
+
+
+class Money:
+    """It has no `__eq__`, and its JSON leaves out the currency."""
+
+    def __init__(self, cents, currency="EUR"):
+        self.cents, self.currency = cents, currency
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source, handler):
+        return core_schema.no_info_plain_validator_function(
+            cls, serialization=core_schema.plain_serializer_function_ser_schema(lambda money: money.cents)
+        )
+
+
+class SlottedMoney(Money):
+    """Its `__dict__` is empty, and so shows nothing of its value."""
+
+    __slots__ = ("cents", "currency")
+
+
+def test_an_object_that_compares_by_identity_is_stored_if_its_attributes_come_back():
+    copy = copy_of(Money(5), Money)
+    assert (type(copy), vars(copy)) == (Money, {"cents": 5, "currency": "EUR"})
+
+
+@pytest.mark.parametrize("kind", [Money, SlottedMoney])
+def test_an_object_that_compares_by_identity_is_refused_if_it_would_lose_an_attribute(kind):
+    with pytest.raises(Invalid, match="would come back as"):
+        copy_of(kind(5, "USD"), kind)
 
 
 def test_two_members_of_one_name_are_told_apart():

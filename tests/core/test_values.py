@@ -208,6 +208,10 @@ def test_plain_json_becomes_what_the_annotation_says():
         (dict, {"at": date(2030, 1, 1)}, r"\$\.at is a date"),
         (Order, dataclasses.replace(ORDER, note=(1,)), r"\$\.note is a tuple"),
         (Cat, Kitten("tom", 3), "is a Kitten"),
+        (tuple[Cat, ...], [Kitten("tom", 3)], r"\$\[0\] is a Kitten"),
+        (collections.deque[float], [2**53 + 1], r"\$\[0\] is 9007199254740993"),
+        (collections.OrderedDict[str, Cat], {"a": Dog("rex")}, r"\$\.a is a Dog"),
+        (Point, [1, 2**53 + 1], r"\$\[1\] is 9007199254740993"),
         (Cat, Cat(3), r"\$\.name"),
         (Cat, Dog("rex"), "is a Dog"),
         (Row, {"at": date(2030, 1, 1), "extra": 1}, "'extra'"),
@@ -260,6 +264,20 @@ def test_the_limit_on_depth_is_exact():
     for value in (nested(101), nested(5000), cycle):
         with pytest.raises(Invalid, match="100 deep"):
             copy_of(value)
+
+
+@dataclasses.dataclass
+class Link:
+    next: "Link | None"
+
+
+def test_the_limit_on_depth_is_exact_for_objects_too():
+    chain = None
+    for _ in range(100):
+        chain = Link(chain)
+    assert copy_of(chain, Link) == chain
+    with pytest.raises(Invalid, match="100 deep"):
+        copy_of(Link(chain), Link)
 
 
 def test_the_limit_on_size_is_exact():
