@@ -4,10 +4,12 @@ import asyncio
 import gc
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from perdure import Invalid, step, workflow
+from perdure.actors.host import Host
 from perdure.actors.steps.attempt import Attempt
 from perdure.core.ledger.queries import Listing
 from tests.stage import HOUR, Stage, do, hold, types_of
@@ -167,6 +169,31 @@ async def test_a_body_that_blocks_the_loop_is_named_in_a_warning(monkeypatch, ca
     await Stage().result(hog)
     assert "workflow 'hog' has not yielded" in caplog.text
     assert ", in hog" in caplog.text
+
+
+def warnings_after(caplog, *turns):
+    """The watchdog looks once at each of these, with no pause."""
+    host, looks = Host(), list(turns)
+
+    def wait(seconds):
+        if not looks:
+            return True
+        host.turning = looks.pop(0)
+        return False
+
+    host._closed = SimpleNamespace(wait=wait)
+    host._watch(threading.get_ident())
+    return len(caplog.records)
+
+
+@pytest.mark.parametrize(("looks", "warnings"), [(10, 0), (11, 1), (50, 1)])
+def test_a_turn_draws_one_warning_once_it_has_lasted_a_second(caplog, looks, warnings):
+    assert warnings_after(caplog, *[("run", "hog")] * looks) == warnings
+
+
+def test_an_idle_loop_and_many_short_turns_of_one_run_draw_no_warning(caplog):
+    run = "run"
+    assert warnings_after(caplog, *[None] * 20, *((run, "brisk") for _ in range(20))) == 0
 
 
 async def test_a_body_that_spins_on_sleep_zero_fails(monkeypatch):

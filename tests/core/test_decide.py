@@ -1,6 +1,7 @@
 """A turn is a function of state, inputs and the time. These tests have no event loop, store or node."""
 
 import asyncio
+import contextlib
 
 import pytest
 from msgspec import Raw
@@ -15,11 +16,12 @@ from perdure.core.ledger.records import LogRow, MailRow
 from perdure.core.ledger.starts import new_row
 from perdure.core.log import events as ev
 from perdure.core.messages import KINDS, Kind, MessageContent
-from perdure.core.run import decide
+from perdure.core.run import decide, settling
 from perdure.core.run.creation import creation
 from perdure.core.run.decision import Inputs, Message, StepOutcome
 from perdure.core.run.replay import Replay
 from perdure.definitions.startable import spec_of
+from perdure.sql import transactional
 
 CODEC = Codec()
 
@@ -50,6 +52,22 @@ async def approval() -> str:
 @workflow
 async def limited() -> int:
     return await work.options(concurrency=Limit(1))(1)
+
+
+@workflow(concurrency=Limit(1))
+async def one_at_a_time() -> int:
+    return await work.options(retry=Retry(attempts=1))(1)
+
+
+@step(retry=Retry(attempts=1))
+@transactional(contextlib.nullcontext)
+async def debit(connection, cents: int) -> int:
+    return cents
+
+
+@workflow
+async def debits() -> list[int]:
+    return await asyncio.gather(debit(1), debit(2))
 
 
 @workflow
@@ -83,12 +101,19 @@ class Player:
         inputs = Inputs(mailbox, running=self.running, free_slots=free_slots, **inputs)
         decision = decide.decide(self.state, inputs, now)
         if decision.append is not None:
-            for count, events in decision.append.entries:
+            granted = outcome.granted if outcome else ()
+            won = [(1, CODEC.pack([decision.permit_requests[entity]])) for entity in granted]
+            for count, events in (*decision.append.entries, *won):
                 self.log.append(LogRow(1, self.log[-1].position + count, events))
             decide.committed(self.state, decision, outcome or q.Appended(), now)
         self.running = {e: task for e, task in self.running.items() if e not in decision.drop}
         self.running |= {task.entity: task for task in decision.start}
         return decision
+
+    def retry(self, failed, first, unfinished):
+        retried = ev.RunRetried(failed.setback, first, unfinished=unfinished, at=failed.at)
+        self.log.append(LogRow(1, self.log[-1].position + 1, CODEC.pack([retried])))
+        self.state.cursor.head += 1
 
     def close(self):
         self.state.behaviour.close()
@@ -167,6 +192,14 @@ def test_mail_comes_before_a_timer_only_if_it_was_sent_before(play, sent_at, res
     assert decision.append.inbox_read == 1 and decision.append.ordered
 
 
+@pytest.mark.parametrize(("sent_at", "result"), [(159.0, b'"yes"'), (161.0, b'"late"')])
+def test_a_message_from_the_same_node_comes_before_a_timer_only_if_it_was_sent_before(play, sent_at, result):
+    run = play(approval)
+    run.turn(100.0)
+    verdict = Message(Kind.SIGNAL, "m", MessageContent("verdict", Raw(b'"yes"')), None, sent_at)
+    assert bytes(run.turn(500.0, verdict).ending.result) == result
+
+
 def test_nothing_overtakes_the_rest_of_a_long_inbox(play):
     run = play(approval)
     run.turn(100.0)
@@ -184,6 +217,52 @@ def test_a_cancelled_step_is_recorded_only_once_it_has_stopped(play):
         "step_cancelled",
         "run_cancelled",
     ]
+
+
+@pytest.mark.parametrize(("executor", "recalls"), [("remote", [(1, "drop")]), (None, [])])
+def test_a_cancelled_step_that_is_not_waited_for_is_recalled_if_it_is_remote(play, executor, recalls):
+    @workflow
+    async def hasty() -> int:
+        return await work.options(executor=executor, wait_on_cancel=False)(1)
+
+    run = play(hasty)
+    run.turn(100.0)
+    decision = run.turn(101.0, Message(Kind.CANCEL, "c", MessageContent(), None, 101.0))
+    assert types(decision)[:2] == ["stop_requested", "step_cancelled"]
+    assert (decision.append.extras or q.Extras()).recalls == recalls
+
+
+@pytest.mark.parametrize(
+    ("found", "events"), [(settling.NO_RESULT, ["step_failed"]), (Raw(b"1"), ["step_completed"])]
+)
+def test_a_transactional_steps_failure_waits_for_what_its_database_holds(play, found, events):
+    run = play(debits)
+    first, _ = run.turn(100.0).start
+    failed = run.turn(101.0, StepOutcome(first, 101.0, error=KeyError("x")))
+    [asking] = failed.start
+    assert (types(failed), asking.idempotency_key) == ([], first.idempotency_key)
+    assert types(run.turn(102.0, StepOutcome(asking, 102.0, found))) == events
+
+
+def test_asking_a_transactional_steps_database_takes_a_slot(play):
+    run = play(debits)
+    failures = [StepOutcome(task, 101.0, error=KeyError("x")) for task in run.turn(100.0).start]
+    turns = [run.turn(101.0, *failures, free_slots=0), *(run.turn(101.0, free_slots=1) for _ in range(2))]
+    assert [[task.entity for task in each.start] for each in turns] == [[], [1], [2]]
+    assert [each.wants_slot for each in turns] == [True, True, False]
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_retried_run_asks_for_its_permit_again_unless_it_is_paused(play, paused):
+    run = play(one_at_a_time)
+    run.turn(100.0, outcome=q.Appended(granted=[0]))
+    [task] = run.turn(100.0).start
+    failed = run.turn(101.0, StepOutcome(task, 101.0, error=KeyError("x"))).ending
+    run.retry(failed, first=2, unfinished=[ev.Aside(1, task.idempotency_key)])
+    run.load(paused=paused)
+    decision = run.turn(102.0)
+    assert decision.start == []
+    assert [each.entity for each in decision.append.extras.permit_requests] == ([] if paused else [0])
 
 
 def test_a_step_that_gets_no_permit_does_not_start_until_it_is_called(play):

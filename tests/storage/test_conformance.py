@@ -152,6 +152,34 @@ async def test_a_childs_ending_is_mailed_to_its_parent_in_the_same_commit(rig):
     assert (letter.kind, letter.entity, letter.body) == (Kind.CHILD_ENDED, 4, blob(["the end"]))
 
 
+async def test_a_child_that_two_calls_have_joined_mails_its_ending_to_both(rig):
+    await rig.owned("parent", fingerprint="x")
+    for entity in (4, 5, 5):
+        start = create("child", parent="parent", entity=entity, owner="n")
+        await rig.turn("parent", extras={"starts": [start]})
+    await rig.turn("child", finish=True)
+    assert [letter.entity for letter in await rig.mail("parent")] == [4, 5]
+
+
+async def test_a_child_owes_a_new_parent_nothing_of_the_calls_of_a_deleted_one_with_its_id(rig):
+    await rig.owned("child")
+    await rig.owned("parent", fingerprint="x")
+    await rig.turn("parent", extras={"starts": [create("child", parent="parent", entity=4)]})
+    await rig.turn("parent", finish=True)
+    await rig.all(q.Delete("parent"), create("later"))
+    await rig.owned("parent", fingerprint="x")
+    await rig.turn("parent", extras={"starts": [create("child", parent="parent", entity=5)]})
+    await rig.turn("child", finish=True)
+    assert [letter.entity for letter in await rig.mail("parent")] == [5]
+
+
+async def test_what_an_entity_writes_after_its_end_is_passed_over(rig):
+    await rig.owned("a")
+    await rig.turn("a", marks=[1, 2, -1])
+    await rig.turn("a", extras={"attributes": [(1, {"ended": "x"}), (2, {"open": "x"})]})
+    assert (await rig.run("a")).attributes == {"open": "x"}
+
+
 async def test_a_limit_calls_its_waiters_by_priority_and_then_arrival(rig):
     wanted = {"permit_requests": [ask(1, q.Gate("gate", 1))]}
     for id, priority in (("holder", 0), ("early", 0), ("late", 0), ("urgent", 5)):
