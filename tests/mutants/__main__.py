@@ -16,7 +16,15 @@ from tests.mutants.copies import MUTATED, Broken, Copy
 
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / "build" / "mutants"
-QUICK = ("tests/core", "tests/actors", "tests/runtime", "tests/storage", "tests/sim", "tests/promises")
+QUICK = (
+    "tests/core",
+    "tests/actors",
+    "tests/runtime",
+    "tests/storage",
+    "tests/sim",
+    "tests/promises",
+    "tests/sql",
+)
 WANTED = 0.9
 FIRST_TRY = 8
 """Tests. Most mutants fail one of any few, and few tests are soon imported."""

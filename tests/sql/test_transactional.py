@@ -132,16 +132,18 @@ async def test_each_sync_driver_writes_once(sync_app):
 
 async def test_djangos_atomic_is_a_begin(sqlite_url):
     app = Application(sqlite_url)
-    alias = app.django_alias()
+    alias, used = app.django_alias(), []
 
     @step
     @transactional(lambda: transaction.atomic(alias))
     def debit(connection) -> None:
         execute(connection, WRITE)
-        transaction.on_commit(connection.close, alias)
+        connection.inc_thread_sharing()
+        used.append(connection)
 
     async with running(app, calling(debit)) as run:
         await run.result(timeout=30)
+    await asyncio.to_thread(used.pop().close)
     assert app.ledger == [250]
 
 
