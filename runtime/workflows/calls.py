@@ -18,7 +18,6 @@ from perdure.workflows.consumers import (
     Body,
     Consumer,
     DroppedStep,
-    DroppedTimeout,
     HookConsumer,
     StepConsumer,
     WaitConsumer,
@@ -215,19 +214,18 @@ class Calls:
     def _offer_after_retry(self, set_aside: SetAsideCalls, event: Event, replayer: Body) -> bool:
         """Takes a creation that the body need not repeat, and the later ones, whose numbers then differ."""
         entity, unrecorded = event.entity, self.unrecorded
-        key = set_aside.note_created(event) if type(event) is ev.StepCreated else None
-        may_go = set_aside.begins_a_timeout(event) or key is not None
-        if not may_go and not (unrecorded.loose and entity > self._highest_created):
+        key = None
+        if type(event) is ev.StepCreated:
+            key = set_aside.note_created(event)
+        if key is None and not (unrecorded.loose and entity > self._highest_created):
             return False
         if not self._offer_creation(event, replayer):
-            if not may_go:
+            if key is None or type(event) is not ev.StepCreated:
                 return False
-            dropped: Consumer = DroppedTimeout(event)
-            if key is not None and type(event) is ev.StepCreated:
-                dropped = step = DroppedStep(event)
-                step.call = set_aside.add_dropped(event, key)
-            unrecorded.loose = dropped.abandoned = True
+            unrecorded.loose = True
             unrecorded.numbers.pop(entity, None)
+            dropped = DroppedStep(event)
+            dropped.call, dropped.abandoned = set_aside.add_dropped(event, key), True
             self._record(dropped, event, replayer)
             self.cancel(dropped)
         self._highest_created, self.next = max(self._highest_created, entity), max(self.next, entity + 1)

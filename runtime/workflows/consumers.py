@@ -154,16 +154,6 @@ class DroppedStep(Consumer):
         return type(event) in (ev.StepStarted, ev.StepRetrying, ev.StepCancelled)
 
 
-class DroppedTimeout(Consumer):
-    """Stands in for a timeout from before a retry, which the body no longer has."""
-
-    __slots__ = ()
-    cancellation = ev.WaitCancelled
-
-    def take(self, event: Event, replayer: Body) -> bool:
-        return type(event) in (ev.WaitCompleted, ev.WaitCancelled)
-
-
 class WaitConsumer(Consumer):
     __slots__ = ("handle",)
     cancellation = ev.WaitCancelled

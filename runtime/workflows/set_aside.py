@@ -28,16 +28,6 @@ class SetAsideCalls:
         self._dropped: list[ev.SetAsideCall] = []
         self._keyless: dict[int, str] = {}
         """The names of the unfinished steps that have taken over no key."""
-        self._reopenings_ahead = sum(event.unfinished is not None for event in retries)
-        self._entities: set[int] = set()
-        """Those met so far, while a retry is still ahead."""
-
-    def begins_a_timeout(self, event: ev.Event) -> bool:
-        """Is given every event of an entity. Says whether it begins a timeout that may be dropped."""
-        if not self._reopenings_ahead or event.entity in self._entities:
-            return False
-        self._entities.add(event.entity)
-        return type(event) is ev.WaitCreated and not event.sleep
 
     def note_created(self, created: ev.StepCreated) -> str | None:
         """Returns the step's key if the body may have dropped its call."""
@@ -54,7 +44,6 @@ class SetAsideCalls:
 
     def reopened(self, event: ev.Reopened) -> None:
         """The event lists all that are set aside but the dropped ones, which only a replay finds."""
-        self._reopenings_ahead -= 1
         self._dropped = [call for call in self._dropped if call.key in self._by_name[call.created.name]]
         unfinished = {each.entity for each in event.retried.unfinished or ()}
         if isinstance(event.retried, ev.RunRewound):  # the calls that took their place may be set aside now

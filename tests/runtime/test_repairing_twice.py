@@ -354,88 +354,27 @@ async def test_a_rewind_that_would_leave_two_hooks_with_one_token_is_refused(wor
             await run.rewind((await run.steps())[0].id)
 
 
-pay = do.options(name="pay")
-
-
-async def under_a_timeout():
-    async with asyncio.timeout(60):
-        return await pay("charge")
-
-
-async def waited_for():
-    return await asyncio.wait_for(pay("charge"), 60)
-
-
-async def under_two_timeouts():
-    async with asyncio.timeout(90):
-        return await under_a_timeout()
-
-
-async def bare():
-    return await pay("charge")
-
-
-async def gone():
-    return None
-
-
-@pytest.mark.parametrize("how", ["retry", "rewind"])
-@pytest.mark.parametrize("mended", [bare, gone])
-@pytest.mark.parametrize("first", [under_a_timeout, waited_for, under_two_timeouts])
-async def test_a_failed_steps_timeout_may_go_with_it_or_without_it(world, first, mended, how):
-    def around(part):
-        async def body():
-            return [await do("one", 1), await part(), await do("two", 2), await receive("go")]
-
-        return body
-
-    world.broken.add("charge")
-    async with world.runtime(around(first)) as rt:
-        await failure(run := await rt.start("w"))
-    world.broken.clear()
-    async with world.runtime(around(mended)) as rt:
-        run = rt.get(run.id)
-        await (run.retry() if how == "retry" else run.rewind((await run.steps(name="pay"))[0].id))
-        await waits_on(run, "signal go")
-        assert (await run.info()).waiting_on == ("signal go",)
-    async with world.runtime(around(mended)) as rt:  # which replays all that the mended body has written
-        await rt.get(run.id).signal("go", 3)
-        assert await rt.get(run.id).result(timeout=30) == [1, None, 2, 3]
-    assert world.calls == ["one", "charge", *["charge"] * (mended is bare), "two"]
-    assert len(set(world.keys_of("charge"))) == (2 if (how, mended) == ("rewind", bare) else 1)
-
-
-async def test_a_timeout_that_the_body_has_dropped_may_run_out_before_a_worker_comes(world):
-    async def brief():
-        async with asyncio.timeout(0.2):
-            return await pay("charge")
-
-    world.broken.add("charge")
-    async with world.runtime(brief) as rt:
-        await failure(run := await rt.start("w"))
-    world.broken.clear()
-    async with world.runtime() as rt:
-        await rt.get(run.id).retry()
-    await asyncio.sleep(0.25)
-    async with world.runtime(bare) as rt:
-        assert await rt.get(run.id).result(timeout=30) is None
-
-
-async def test_a_timeout_that_began_after_the_last_retry_must_stay(world):
+async def test_a_failed_step_under_a_timeout_is_removed_by_leaving_the_timeout_around_another_await(world):
     async def body():
-        await do("charge")
         async with asyncio.timeout(60):
-            await do("hang")
+            await debit("charge")
+        return await do("two", 2)
 
-    async def changed():
-        await do("charge")
-        await do("hang")
+    async def without_the_timeout():
+        return await do("two", 2)
+
+    async def without_the_step():
+        async with asyncio.timeout(60):
+            await asyncio.sleep(0.001)
+        return await do("two", 2)
 
     world.broken.add("charge")
     async with world.runtime(body) as rt:
         await failure(run := await rt.start("w"))
-        world.broken.clear()
-        await run.retry()
-        await waits_on(run, "timeout at")
-    async with world.runtime(changed) as rt:
+    async with world.runtime(without_the_timeout) as rt:
+        await rt.get(run.id).retry()
         assert "the log holds a timeout" in await failure(rt.get(run.id))
+    async with world.runtime(without_the_step) as rt:
+        await rt.get(run.id).retry()
+        assert await rt.get(run.id).result(timeout=5) == 2
+    assert world.calls == ["charge", "two"]
