@@ -54,7 +54,6 @@ _BY_FUNCTION = {
     ("asyncio.tasks", "gather"): Purpose.SHIELD,  # of nothing: a plain future, which the caller also gets
     ("asyncio.tasks", "_GatheringFuture.__init__"): Purpose.GATHER,
     ("asyncio.futures", "wrap_future"): Purpose.THREAD,
-    ("anyio._backends._asyncio", "AsyncIOBackend.run_sync_in_worker_thread"): Purpose.THREAD,
 }
 _TASKS_MODULE = vars(asyncio.tasks)
 _AS_COMPLETED = {"as_completed": "fs", "_AsCompletedIterator.__init__": "aws"}
@@ -71,7 +70,24 @@ def purpose_of_future(maker: FrameType) -> Purpose:
     module = maker.f_globals.get("__name__", "")
     if module.startswith("perdure.workflows."):
         return Purpose.PERDURE
+    if _anyio_thread_call(maker) is not None:
+        return Purpose.THREAD
     return _BY_FUNCTION.get((module, maker.f_code.co_qualname)) or _BY_MODULE.get(module, Purpose.UNKNOWN)
+
+
+def thread_starter(maker: FrameType) -> str:
+    """The name of the function that asks for a thread, where the purpose is `THREAD`."""
+    frame = _anyio_thread_call(maker) or maker
+    return f"{frame.f_globals['__name__']}.{frame.f_code.co_name}"
+
+
+def _anyio_thread_call(frame: FrameType | None) -> FrameType | None:
+    # The function that makes the future differs between anyio's releases. Its public caller does not.
+    while frame is not None and (module := frame.f_globals.get("__name__", "")).startswith("anyio."):
+        if module == "anyio.to_thread":
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def gathering_future(maker: FrameType) -> Any:

@@ -374,7 +374,7 @@ class WorkflowLoop(BodyLoop):
 
     def _check_future(self, purpose: Purpose, maker: FrameType) -> None:
         if purpose is Purpose.THREAD:
-            raise _refusal(maker.f_code.co_name)
+            raise _refusal(internals.thread_starter(maker))
         if purpose is Purpose.UNKNOWN:
             self._has_unknown_futures = True
         elif purpose is Purpose.JOIN and any(

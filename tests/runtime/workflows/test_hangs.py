@@ -29,17 +29,23 @@ def is_invalid(error, words):
     return type(error.__cause__) is Invalid and words in str(error)
 
 
-@pytest.mark.parametrize("library", ["anyio", "wrap_future"])
-async def test_a_librarys_thread_is_refused(library):
+@pytest.mark.parametrize("starter", ["anyio.to_thread.run_sync", "asyncio.futures.wrap_future"])
+async def test_a_librarys_thread_is_refused(starter):
     ran = []
 
     async def body():
-        if library == "anyio":
+        if starter.startswith("anyio"):
             await anyio.to_thread.run_sync(ran.append, "thread")
         await asyncio.wrap_future(concurrent.futures.Future())
 
-    assert is_invalid(await Stage().failure(flow_of(body)), "into a step")
+    assert is_invalid(await Stage().failure(flow_of(body)), f"({starter}); move that work into a step")
     assert ran == []
+
+
+async def test_a_file_is_not_written_through_anyio(tmp_path):
+    path = anyio.Path(tmp_path / "note")
+    assert is_invalid(await Stage().failure(flow_of(lambda: path.write_text("x"))), "anyio.to_thread")
+    assert not await path.exists()
 
 
 @pytest.mark.parametrize("how", ["call_soon_threadsafe", "run_coroutine_threadsafe", "set_result"])
