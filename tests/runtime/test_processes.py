@@ -131,7 +131,8 @@ async def test_a_crash_fails_only_its_own_attempt(tmp_path, caplog):
         (tmp_path / "go").touch()
         idle = await beside.result()
         os.kill(idle, signal.SIGKILL)
-        await eventually(lambda: not running([idle]))
+        # `ps` shows a zombie while its other threads are still ending, which is before its parent can tell.
+        await eventually(lambda: os.waitid(os.P_PID, idle, os.WEXITED | os.WNOHANG | os.WNOWAIT))
         assert await result(rt, "pid") != idle
 
 
