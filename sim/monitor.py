@@ -113,7 +113,9 @@ class Monitor:
             shown.append(describe(event) + " (copy)" * copy)
             if copy:
                 self.copies.append(Copy(ev.type_name(event), row.id, node, fold.length))
-            elif isinstance(event, ev.StepStarted) and not behind:
+            is_open = fold.ending is None and event.entity in fold.open
+            # A late writer runs no step itself, but the store offers its remote ones to all nodes.
+            if isinstance(event, ev.StepStarted) and ((event.remote and is_open) if behind else not copy):
                 start = "" if event.remote else writer, row.id, event.entity
                 self._starts[start] += 1
                 self._calls[start] = life.calls.by_entity.get(event.entity)

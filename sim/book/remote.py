@@ -182,3 +182,33 @@ async def remote_step_paused_before_its_run_hears(world: World) -> None:
     assert not world.executions and story(world, run).count("step_retrying render") < 10
     await world.resume(workflow=film)
     await run.result()
+
+
+@step(executor="remote")
+async def thumbnail() -> None:
+    await asyncio.sleep(1)
+
+
+@workflow
+async def previews() -> str:
+    await thumbnail()
+    return await note("done")
+
+
+@race(None, previews, fence=False)
+async def remote_step_started_by_a_late_writer(world: World) -> None:
+    """The late start is the log's first, so the step is offered and runs. The owner's is a copy."""
+    a, b = world.nodes
+    late, owners = a.hold(before="step_started"), b.hold(before="step_started")
+    run = await a.start(previews)
+    await late
+    a.freeze()
+    await owners
+    await world.boot("gpu", [thumbnail])
+    late.release()
+    a.thaw()
+    await asyncio.sleep(0.5)
+    assert executed(world) == ["thumbnail"]
+    owners.release()
+    assert await run.result() == "done"
+    assert executed(world) == ["thumbnail", "note"]
