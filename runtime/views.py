@@ -137,6 +137,8 @@ class Event:
             "aside",
             "passed_over",
             "last_kept",
+            "kept_calls",
+            "given_up",
             "unfinished",
             "seconds",
         ):

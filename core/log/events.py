@@ -27,6 +27,11 @@ def _snake_case(name: str) -> str:
 class Event(msgspec.Struct, tag=_snake_case, omit_defaults=True, kw_only=True, gc=False):
     entity: int = 0
     at: float = 0.0
+    given_up: int = 0
+    """For a body's call, how many earlier ones were given up as soon as made, and so are in no log.
+
+    Timers neither have it nor count.
+    """
 
 
 Shared: TypeAlias = tuple[int, int]
@@ -140,6 +145,8 @@ class RunRewound(RunRetried):
     """Takes the place of the run's own, except as the seed of `rng()`."""
     last_kept: int = 0
     """The last earlier entity that is no timer. Once the body has made it, what it draws is new."""
+    kept_calls: int = 0
+    """How many calls the body has made by then, but for timers, and with those that it gave up at once."""
     forked_from: str | None = None
 
 

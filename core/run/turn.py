@@ -190,7 +190,7 @@ class Turn:
         if self.room > 0 or self._overflow():
             self.room -= 1
             won.at, pack = self.now, self.state.codec.pack
-            lost = ev.HookConflicted(won.token, entity=won.entity, at=self.now)
+            lost = ev.HookConflicted(won.token, entity=won.entity, at=self.now, given_up=won.given_up)
             self.extras.claims.append(
                 q.Claim(token_name(won.token, won.web), won.entity, pack([won]), pack([lost]))
             )

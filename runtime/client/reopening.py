@@ -53,6 +53,12 @@ class _Cut(NamedTuple):
     def unfinished(self) -> list[Call]:
         return [self.calls[entity] for entity in self.still_open.steps]
 
+    @property
+    def shares_a_token(self) -> bool:
+        """A claim is logged late in its turn, so it may have won by a disposal that the cut takes back."""
+        hooks = self.still_open.hooks.values()
+        return len({(hook.token, hook.web) for hook in hooks}) < len(hooks)
+
 
 def _cut(entries: list[history.Entry], setback: ev.Setback) -> _Cut:
     before, kept, dropped = history.split(entries, setback)
@@ -90,6 +96,11 @@ async def _retries(node: Node, waiting: list[RunLog], force: bool) -> list[Reope
         position, ending = next(entry for entry in entries if type(entry[1]) in ev.ENDINGS)
         setback = getattr(ending, "setback", None)
         cut = _cut(entries, setback or ev.Setback(position, max(event.entity for event in run.log)))
+        if cut.shares_a_token:
+            raise WrongState(
+                f"run {run.row.id!r} cannot be retried, since two of its hooks would hold one token; "
+                "rewind it to an earlier call, or start a new run"
+            )
         if not force and not run.row.machine:
             _refuse_if_compensated(run.row.id, cut.dropped)
         waiting += await _revivable(
@@ -149,8 +160,7 @@ async def rewind(node: Node, id: str, to: str, keep: Keep, dry_run: bool) -> lis
         run, cut, rewound = await _plan_rewind(node, id, to, keep, "rewound")
         if run.row.ending and (parent := await _waiting_parent(node, run.row)):
             raise WrongState(f"run {parent!r} has taken the result of run {id!r}; rewind that run instead")
-        hooks = cut.still_open.hooks.values()
-        if len({(hook.token, hook.web) for hook in hooks}) < len(hooks):  # a claim is logged late in its turn
+        if cut.shares_a_token:
             raise WrongState(
                 f"run {id!r} cannot be rewound to {to}, where two of its hooks would hold one token; "
                 "choose another call"
@@ -212,8 +222,8 @@ async def _plan_rewind(
         raise WrongState(f"run {id!r} is a machine, and only a workflow's run can be {done}")
     _check_room(run, done)
     entries = history.effective(run.log)
-    chosen = step_infos.find(calls := step_infos.calls_in(entries), to, id)
-    await _refuse_if_running(node, run.row, calls.values(), done)
+    chosen = step_infos.find(step_infos.calls_in(entries, ended=True), to, id)
+    await _refuse_if_running(node, run.row, step_infos.calls_in(entries).values(), done)
     if isinstance(chosen.created, ev.StepCreated) and chosen.created.handler:
         raise WrongState(
             f"{chosen.info.id} of run {id!r} is its failure handler, which its body did not call"
@@ -230,8 +240,14 @@ async def _plan_rewind(
     begun = [call for call in cut.set_aside if call.attempts or getattr(call.created, "key", None)]
     secret, now = node.host.secret(), node.host.now()
     rewound = ev.RunRewound(cut.setback, *_restart(node, run), forced=True, secret=secret, at=now)
-    earlier = (e for _, e in entries if e.entity < chosen.created.entity and ev.RULES.get(type(e)))
-    rewound.last_kept = max(e.entity for e in earlier if ev.RULES[type(e)].kind != "wait")
+    earlier = [
+        event
+        for _, event in entries
+        if 0 < event.entity < chosen.created.entity and ev.RULES[type(event)].kind != "wait"
+    ]
+    entities = {event.entity for event in earlier}
+    rewound.last_kept = max(entities, default=0)
+    rewound.kept_calls = len(entities) + max((event.given_up for event in earlier), default=0)
     aside = _left_aside(run.log, entries) + _aside(run.log, begun)
     rewound.aside = [replace(each, kept=True) for each in aside if each.entity in once]
     rewound.unfinished = _aside(run.log, cut.unfinished)

@@ -91,7 +91,7 @@ class Call(msgspec.Struct, gc=False):
 
 
 def calls_in(entries: Iterable[history.Entry], *, ended: bool = False) -> dict[int, Call]:
-    """By entity. It passes over copies. `ended` says that the run's ending has cut the open ones short."""
+    """By entity. It passes over copies. With `ended`, the run's ending cuts the open ones short."""
     calls: dict[int, Call] = {}
     for position, event in entries:
         if (call := calls.get(event.entity)) is not None:
@@ -101,6 +101,8 @@ def calls_in(entries: Iterable[history.Entry], *, ended: bool = False) -> dict[i
             calls[event.entity] = Call(event, position)
         elif type(event) is ev.ChildCreated:
             calls[event.entity] = Call(event, position, "running", 1, event.id, event.at)
+        elif ended and type(event) in ev.ENDINGS:  # what a late writer has put behind it had no effect
+            break
         elif type(event) is ev.Reopened:
             for each in event.retried.unfinished or ():
                 if each.entity in calls:  # else a later rewind has set it aside

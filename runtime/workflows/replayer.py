@@ -397,7 +397,9 @@ class Replayer:
         return id
 
     def _has_passed(self, rewound: ev.RunRewound) -> bool:
-        return self.calls.last >= rewound.last_kept
+        """Calls get their numbers only when the body comes to rest, so until then they are counted."""
+        calls = self.calls
+        return calls.next > rewound.last_kept or calls.made - calls.timers >= rewound.kept_calls
 
     def rng(self) -> random.Random:
         if self._rng is None:

@@ -3,7 +3,20 @@
 import asyncio
 import contextlib
 
-from perdure import Cancelled, Limit, Permanent, RunError, WaitTimeout, receive, step, workflow
+from perdure import (
+    Cancelled,
+    Hook,
+    Limit,
+    NotFound,
+    Permanent,
+    RunError,
+    WaitTimeout,
+    WrongState,
+    new_uuid,
+    receive,
+    step,
+    workflow,
+)
 from perdure.sim import World
 from perdure.sim.book import race
 from perdure.sim.book.props import HOUR, SLOW_OBSERVER, executed, fast, note, raises, story
@@ -163,6 +176,75 @@ async def rewind_meets_a_late_turn(world: World) -> None:
     hold.release()
     assert await run.result() == "last"
     assert executed(world) == ["note"] * 3 and world.elapsed >= 20
+
+
+@workflow
+async def draws_beside_a_dropped_timer() -> list[str]:
+    async def draws() -> list[str]:
+        async with Hook() as hook:
+            return [hook.token, await note(str(new_uuid()))]
+
+    async with asyncio.timeout(HOUR):
+        first, drawn = asyncio.ensure_future(fast()), asyncio.ensure_future(draws())
+        await asyncio.sleep(0)
+    await first
+    return await drawn
+
+
+@race(None, draws_beside_a_dropped_timer)
+async def rewind_keeps_a_token_drawn_beside_a_dropped_timer(world: World) -> None:
+    """The timer leaves no trace in the log, and is not taken for one of the calls that the rewind keeps."""
+    run = await world.start(draws_beside_a_dropped_timer)
+    token, uuid = await run.result()
+    await run.rewind("step-3")
+    again = await run.result()
+    assert again[0] == token and again[1] != uuid
+
+
+@workflow(timeout=60)
+async def claims_twice() -> None:
+    async def listens() -> None:
+        async with Hook(token="shared") as hook:
+            await hook.receive()
+
+    async def listens_later() -> None:
+        await receive("go")
+        await listens()
+
+    try:
+        await asyncio.gather(listens(), listens_later())
+    finally:
+        await asyncio.sleep(1)
+
+
+@race(None, claims_twice, nodes=1)
+async def retry_would_give_two_hooks_one_token(world: World) -> None:
+    """The second claim is won only because the timeout, in the same turn, has closed the first hook."""
+    [a] = world.nodes
+    run = await world.start(claims_twice)
+    await world.until(run, "hook_created")
+    a.crash()
+    await run.signal("go")
+    await asyncio.sleep(HOUR)
+    await world.boot("b", [claims_twice])
+    assert await raises(RunError, run.result())
+    assert story(world, run).count("hook_created") == 2
+    assert await raises(WrongState, run.retry(force=True))
+
+
+@race(None, two_steps, fence=False, nodes=1)
+async def rewind_to_a_call_behind_the_ending(world: World) -> None:
+    """A late writer's call behind a forced cancel was never made. It is neither listed nor rewound to."""
+    hold = world.hold(before="step_created", name="note")
+    run = await world.start(two_steps)
+    await hold
+    await run.cancel(force=True)
+    hold.release()
+    await world.until(run, "step_created", count=2)
+    assert [each.id for each in await run.steps()] == ["step-1"]
+    assert await raises(NotFound, run.rewind("step-2"))
+    await run.rewind("step-1")
+    assert await run.result() == ["fast", "second"]
 
 
 @race(None, alone, nodes=3, plugins=[SLOW_OBSERVER])

@@ -187,6 +187,32 @@ async def test_what_follows_is_new_but_for_the_seed_and_the_signals(world, verb)
                 await run.fork("step-4", id="copy")
 
 
+@pytest.mark.parametrize("verb", ["rewind", "fork"])
+async def test_calls_that_were_given_up_at_once_do_not_change_what_a_kept_call_drew(world, verb):
+    async def pay():
+        return await do("kept", [str(new_uuid()), run_id()])
+
+    async def body():
+        given_up = [asyncio.ensure_future(do("given up", number)) for number in range(3)]
+        paying = asyncio.ensure_future(pay())
+        await asyncio.sleep(0)
+        for task in given_up:
+            task.cancel()
+        kept = await paying
+        update_data({"paid": True})
+        return [kept, await do("chosen", [str(new_uuid()), run_id()])]
+
+    async with world.runtime(body) as rt:
+        run = await rt.start("w")
+        kept, chosen = await run.result(timeout=30)
+        if verb == "rewind":
+            await run.rewind("step-3")
+        again = run if verb == "rewind" else await run.fork("step-3")
+        kept_again, (uuid, id) = await again.result(timeout=30)
+    assert kept_again == kept and len(world.keys_of("kept")) == 1
+    assert uuid != chosen[0] and id == again.id
+
+
 async def test_an_unfinished_run_is_rewound_under_its_owner_and_gives_up_its_token(world, store_url):
     async def body():
         name = await do("name", "first")

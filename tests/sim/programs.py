@@ -276,7 +276,10 @@ def simulation(case):
             await repairs
         with contextlib.suppress(NotFound, Duplicate):
             if await _fails(run) and case["retry"]:
-                await run.retry(force=True)
+                try:
+                    await run.retry(force=True)
+                except WrongState as refusal:
+                    assert "two of its hooks would hold one token" in str(refusal)
                 await _fails(run)
             for act, place in case["afterwards"]:
                 await meddler.act(act, run.id, 0, place, keep=[debit, VARIANTS["limited"]][: 1 + place % 2])
