@@ -137,8 +137,8 @@ class Event:
             "aside",
             "passed_over",
             "last_kept",
-            "kept_calls",
-            "given_up",
+            "draws",
+            "id_reads",
             "unfinished",
             "seconds",
         ):

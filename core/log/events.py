@@ -27,11 +27,10 @@ def _snake_case(name: str) -> str:
 class Event(msgspec.Struct, tag=_snake_case, omit_defaults=True, kw_only=True, gc=False):
     entity: int = 0
     at: float = 0.0
-    given_up: int = 0
-    """For a body's call, how many earlier ones were given up as soon as made, and so are in no log.
-
-    Timers neither have it nor count.
-    """
+    draws: int = 0
+    """For a call that is no timer, how many tokens and UUIDs the body had drawn when it made the call."""
+    id_reads: int = 0
+    """Likewise, how often it had read `run_id()`. A rewind holds the most of each that it keeps."""
 
 
 Shared: TypeAlias = tuple[int, int]
@@ -145,8 +144,6 @@ class RunRewound(RunRetried):
     """Takes the place of the run's own, except as the seed of `rng()`."""
     last_kept: int = 0
     """The last earlier entity that is no timer. Once the body has made it, what it draws is new."""
-    kept_calls: int = 0
-    """How many calls the body has made by then, but for timers, and with those that it gave up at once."""
     forked_from: str | None = None
 
 

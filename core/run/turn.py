@@ -190,7 +190,8 @@ class Turn:
         if self.room > 0 or self._overflow():
             self.room -= 1
             won.at, pack = self.now, self.state.codec.pack
-            lost = ev.HookConflicted(won.token, entity=won.entity, at=self.now, given_up=won.given_up)
+            lost = ev.HookConflicted(won.token, entity=won.entity, at=self.now)
+            lost.draws, lost.id_reads = won.draws, won.id_reads
             self.extras.claims.append(
                 q.Claim(token_name(won.token, won.web), won.entity, pack([won]), pack([lost]))
             )

@@ -99,7 +99,7 @@ async def _retries(node: Node, waiting: list[RunLog], force: bool) -> list[Reope
         if cut.shares_a_token:
             raise WrongState(
                 f"run {run.row.id!r} cannot be retried, since two of its hooks would hold one token; "
-                "rewind it to an earlier call, or start a new run"
+                "start a new run, or rewind it if its body has called a step or a child"
             )
         if not force and not run.row.machine:
             _refuse_if_compensated(run.row.id, cut.dropped)
@@ -240,14 +240,11 @@ async def _plan_rewind(
     begun = [call for call in cut.set_aside if call.attempts or getattr(call.created, "key", None)]
     secret, now = node.host.secret(), node.host.now()
     rewound = ev.RunRewound(cut.setback, *_restart(node, run), forced=True, secret=secret, at=now)
-    earlier = [
-        event
-        for _, event in entries
-        if 0 < event.entity < chosen.created.entity and ev.RULES[type(event)].kind != "wait"
-    ]
-    entities = {event.entity for event in earlier}
-    rewound.last_kept = max(entities, default=0)
-    rewound.kept_calls = len(entities) + max((event.given_up for event in earlier), default=0)
+    for _, event in entries:
+        if 0 < event.entity < chosen.created.entity and ev.RULES[type(event)].kind != "wait":
+            rewound.last_kept = max(rewound.last_kept, event.entity)
+            rewound.draws = max(rewound.draws, event.draws)
+            rewound.id_reads = max(rewound.id_reads, event.id_reads)
     aside = _left_aside(run.log, entries) + _aside(run.log, begun)
     rewound.aside = [replace(each, kept=True) for each in aside if each.entity in once]
     rewound.unfinished = _aside(run.log, cut.unfinished)

@@ -36,8 +36,10 @@ class Calls:
         """The number of the next entity."""
         self.made = 0
         """How many calls the body has made, with those that it gave up at once."""
-        self.timers = 0
-        """How many of those were timers."""
+        self.last = 0
+        """In a run that has been reopened, the number of the body's last call that is no timer."""
+        self.draws = self.id_reads = 0
+        """How many tokens and UUIDs the body has drawn, and how often it has read its run's id."""
         self.awaited: set[Consumer] = set()
         """The steps, timers, hooks and children that could still wake the body."""
         self.open: dict[int, Consumer] = {}
@@ -50,7 +52,7 @@ class Calls:
         self.unrecorded: Unrecorded[Consumer] = Unrecorded()
         self._run = run
         self._fresh: list[Consumer] = []
-        self._given_up = 0
+        self._fresh_abandoned = 0
         self._set_aside = SetAsideCalls(retries) if retries else None
         self._highest_created = 0
         """Kept only while `unrecorded.loose`."""
@@ -61,30 +63,31 @@ class Calls:
     def add(self, consumer: Consumer) -> None:
         self._fresh.append(consumer)
         self.made += 1
-        if type(consumer) is WaitConsumer:
-            self.timers += 1
+        if (self.draws or self.id_reads) and type(consumer) is not WaitConsumer:
+            consumer.command.draws, consumer.command.id_reads = self.draws, self.id_reads
+        if self._set_aside is not None and type(consumer) is not WaitConsumer:
+            self.last = self.next - 1 + len(self._fresh) - self._fresh_abandoned
         if type(consumer) is not Consumer:
             self.awaited.add(consumer)
 
     def number(self) -> None:
         """Follows each drain. What was asked for and given up within it leaves no trace."""
         for consumer in self._fresh:
-            if consumer.abandoned:
-                self._given_up += type(consumer) is not WaitConsumer
-                continue
-            consumer.command.entity = self.next
-            if self._given_up and type(consumer) is not WaitConsumer:
-                consumer.command.given_up = self._given_up
-            self.unrecorded.add(self.next, consumer)
-            self.pending[consumer] = consumer.command
-            self.next += 1
+            if not consumer.abandoned:
+                consumer.command.entity = self.next
+                self.unrecorded.add(self.next, consumer)
+                self.pending[consumer] = consumer.command
+                self.next += 1
         self._fresh.clear()
+        self._fresh_abandoned = 0
 
     def abandon(self, consumer: Consumer) -> None:
         if consumer.abandoned:
             return
         consumer.abandoned = True
         self.awaited.discard(consumer)
+        self._fresh_abandoned += not consumer.command.entity
+        self.last = min(self.last, self.next - 1 + len(self._fresh) - self._fresh_abandoned)
         if consumer.recorded:
             if consumer.command.entity in self.open:
                 self.cancel(consumer)
@@ -225,7 +228,7 @@ class Calls:
                 return False
             unrecorded.loose = True
             unrecorded.numbers.pop(entity, None)
-            dropped, self.made = DroppedStep(event), self.made + 1
+            dropped = DroppedStep(event)
             dropped.call, dropped.abandoned = set_aside.add_dropped(event, key), True
             self._record(dropped, event, replayer)
             self.cancel(dropped)

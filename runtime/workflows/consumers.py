@@ -66,7 +66,8 @@ class Consumer:
         return self.details(event) == self.details(self.command)
 
     def details(self, event: Event) -> Mapping[str, Hashable]:
-        return {"write": msgspec.json.encode(replace(event, entity=0, at=0.0, given_up=0), order="sorted")}
+        write = replace(event, entity=0, at=0.0, draws=0, id_reads=0)
+        return {"write": msgspec.json.encode(write, order="sorted")}
 
     def read(self, arguments: Raw) -> object:
         return msgspec.json.decode(arguments)

@@ -70,7 +70,6 @@ class Replayer:
         self._rewinds = tuple(each for each in origin.retries if isinstance(each, ev.RunRewound))
         self._retries = origin.retries
         self._requests: Requests | None = None
-        self._drawn = 0
         self._stalled = False
         """Whether the body waits, though nothing that could come into its log would wake it."""
         self._rng: random.Random | None = None
@@ -381,25 +380,25 @@ class Replayer:
 
     def draw(self, purpose: str) -> str:
         """128 bits that are the same on every replay, and reveal nothing of other draws."""
-        self._drawn += 1
-        secret = next(
-            (each.secret for each in reversed(self._rewinds) if self._has_passed(each)), self._seed[0]
-        )
-        return digest(secret, self._seed[1], purpose, self._drawn)
+        self.calls.draws = number = self.calls.draws + 1
+        passed = (each for each in reversed(self._rewinds) if self._has_passed(each) and number > each.draws)
+        return digest(next((each.secret for each in passed), self._seed[0]), self._seed[1], purpose, number)
 
     def run_id(self) -> str:
         """Until a fork has made the calls that it keeps, it must repeat its original's id."""
-        id = self.run
+        id, calls = self.run, self.calls
+        calls.id_reads += 1
         for rewound in reversed(self._rewinds):
-            if self._has_passed(rewound):
+            # New code may read the id less often, so the count decides only until the calls are numbered.
+            is_new_read = calls.id_reads > rewound.id_reads or calls.next > rewound.last_kept
+            if self._has_passed(rewound) and is_new_read:
                 break
             id = rewound.forked_from or id
         return id
 
     def _has_passed(self, rewound: ev.RunRewound) -> bool:
-        """Calls get their numbers only when the body comes to rest, so until then they are counted."""
-        calls = self.calls
-        return calls.next > rewound.last_kept or calls.made - calls.timers >= rewound.kept_calls
+        """It can be true too early, since it counts calls that may yet be given up within this instant."""
+        return self.calls.last >= rewound.last_kept
 
     def rng(self) -> random.Random:
         if self._rng is None:

@@ -9,6 +9,7 @@ import pytest
 from perdure import (
     Duplicate,
     Hook,
+    HookConflict,
     Limit,
     Machine,
     NotFound,
@@ -211,6 +212,54 @@ async def test_calls_that_were_given_up_at_once_do_not_change_what_a_kept_call_d
         kept_again, (uuid, id) = await again.result(timeout=30)
     assert kept_again == kept and len(world.keys_of("kept")) == 1
     assert uuid != chosen[0] and id == again.id
+
+
+async def test_a_rewind_to_a_mended_call_keeps_what_its_sibling_drew(world):
+    async def sibling():
+        return [await do("first"), await do("second", str(new_uuid()))]
+
+    async def fails():
+        await receive("go")
+        raise Permanent("no")
+
+    async def before():
+        await asyncio.gather(do("hang"), sibling(), fails())
+
+    async def mended():
+        return await asyncio.gather(do("new"), sibling())
+
+    async with world.runtime(before) as rt:
+        run = await rt.start("w")
+        await eventually(lambda: world.keys_of("second"))
+        await run.signal("go")
+        await failure(run)
+    async with world.runtime(mended) as rt:
+        await (run := rt.get(run.id)).retry(force=True)
+        first = await run.result(timeout=30)
+        await run.rewind((await run.steps())[-1].id)
+        assert await run.result(timeout=30) == first and len(world.keys_of("new")) == 2
+
+
+async def test_two_rewinds_beside_a_hook_conflict_keep_what_an_earlier_call_drew(world):
+    async def conflicts():
+        with contextlib.suppress(HookConflict):
+            async with Hook(token="taken"):
+                pass
+
+    async def drawing(name):
+        return await do(name, str(new_uuid()))
+
+    async def body():
+        async with Hook(token="taken"):
+            return (await asyncio.gather(conflicts(), *map(drawing, "abc")))[1:]
+
+    async with world.runtime(body) as rt:
+        run = await rt.start("w")
+        first = await run.result(timeout=30)
+        for place in (2, 1):
+            await run.rewind((await run.steps())[place].id)
+            again = await run.result(timeout=30)
+            assert again[:place] == first[:place] and not set(again[place:]) & set(first)
 
 
 async def test_an_unfinished_run_is_rewound_under_its_owner_and_gives_up_its_token(world, store_url):
