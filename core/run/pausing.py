@@ -53,10 +53,8 @@ def hold_steps(turn: Turn) -> None:
 def held_by(turn: Turn) -> tuple[str, ...]:
     """The pauses of a workflow or of steps whose end must wake the run."""
     steps = turn.effects.open.steps
-    names = [
-        workflow_pause(turn.state.run.workflow),
-        *(step_pause(steps[entity].name) for entity in turn.state.held),
-    ]
+    held = () if turn.restarts else turn.state.held  # continuing as new leaves no step to hold
+    names = [workflow_pause(turn.state.run.workflow), *(step_pause(steps[entity].name) for entity in held)]
     return tuple(name for name in dict.fromkeys(names) if name in turn.inputs.pauses.paused)
 
 

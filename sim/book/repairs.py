@@ -159,6 +159,26 @@ async def cancel_at_a_paused_step_past_the_timeout(world: World) -> None:
 
 
 @workflow
+async def gives_up_waiting(lap: int) -> int:
+    if lap:
+        return lap
+    noting = asyncio.ensure_future(note("held"))
+    await receive("go")
+    noting.cancel()
+    gives_up_waiting.continue_as_new(1)
+
+
+@race(None, gives_up_waiting)
+async def held_step_is_cancelled_as_the_run_continues(world: World) -> None:
+    """The turn that continues as new no longer counts the step among those that its pause holds."""
+    await world.pause(step=note)
+    run = await world.start(gives_up_waiting, 0)
+    await world.until(run, "step_created")
+    await run.signal("go")
+    assert await run.result() == 1 and not world.executions
+
+
+@workflow
 async def pauses_between() -> str:
     await note("first")
     await asyncio.sleep(10)
