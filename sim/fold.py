@@ -72,6 +72,8 @@ class Fold:
                 self.attributes = {key: value for key, value in merged.items() if value is not None}
             elif name == "run_created":
                 self.attributes = dict(event.attributes)
+        elif name == "run_started" and not self.started:  # behind an ending, which a retry may take back
+            self._history.append((self.length, event))
         return copy
 
     def _take(self, name: str, event: Any, behind: bool) -> bool:

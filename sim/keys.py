@@ -13,6 +13,8 @@ from perdure.core.log import events as ev
 from perdure.core.run.decision import StepTask
 from perdure.sim.fold import Fold
 
+_NEW_KEY = "has a new key, though an equal call was set aside"
+
 
 @attrs.define(eq=False)
 class Call:
@@ -79,13 +81,13 @@ class Calls:
 
     def _inherit(self, call: Call) -> None:
         created = call.created
-        namesakes = [each for each in self._aside if each.created.name == created.name]
         if created.key is None:
-            if not created.handler and any(each.created.args == created.args for each in namesakes):
-                call.problem = "has a new key, though an equal call was set aside"
+            if not created.handler and self._has_equal_aside(created):
+                call.problem = _NEW_KEY
             return
         self._keys[call.id] = created.key
-        namesakes += [each for each in self._reopened.values() if each.created.name == created.name]
+        earlier = (*self._aside, *self._reopened.values())
+        namesakes = [each for each in earlier if each.created.name == created.name]
         call.donor = next((each for each in namesakes if self._keys.get(each.id) == created.key), None)
         if call.donor is None:
             call.problem = "has the key of a call that was not set aside"
@@ -93,6 +95,11 @@ class Calls:
             self._aside.remove(call.donor)
         else:
             self._reopened.pop(call.donor.created.entity).problem = "has the key of a later call"
+
+    def _has_equal_aside(self, created: ev.StepCreated) -> bool:
+        return any(
+            (each.created.name, each.created.args) == (created.name, created.args) for each in self._aside
+        )
 
     def _reopen(self, event: ev.RunRetried, fold: Fold) -> Iterator[str]:
         for each in (*event.aside, *(event.unfinished or ())):
@@ -105,4 +112,7 @@ class Calls:
             self._aside = [each for each in self._aside if each.created.entity in kept]
             self._kept, self._reopened = set(kept.values()), {}
             self._answered = {kept[each] for each in kept.keys() & fold.completed}
+            for call in self.by_entity.values():  # a step that the rewind does not keep may happen twice
+                if call.problem == _NEW_KEY and not self._has_equal_aside(call.created):
+                    call.problem = None
         self._reopened |= {each: self.by_entity[each] for each in fold.open if each in self.by_entity}
