@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from perdure.core.log import events as ev
+from perdure.core.log.history import idempotency_key
 from perdure.core.run.decision import StepTask
 from perdure.sim.fold import Fold
 
@@ -25,6 +26,9 @@ class Call:
     """The call whose key it has taken over."""
     problem: str | None = None
     """What is wrong with its key, if it ever runs."""
+
+    def has_key(self, key: str) -> bool:
+        return key == (self.created.key or idempotency_key(*self.id))
 
 
 class Keys:

@@ -1,7 +1,7 @@
 """Watches each commit, read, answer and start of a step: it writes the timeline and checks the rules
 that the store's final contents could not show."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -53,9 +53,8 @@ class Monitor:
         self.copies: list[Copy] = []
         self.refusals: list[tuple[str, str]] = []
         """The node and the reason, for each append that was refused or was `behind`."""
-        self._starts: Counter[tuple[str, str, int]] = Counter()
-        self._calls: dict[tuple[str, str, int], Call | None] = {}
-        """For each of those starts, its call."""
+        self._starts: defaultdict[tuple[str, str, int], list[Call | None]] = defaultdict(list)
+        """By writer, run and entity, the call of each committed start that no execution has followed yet."""
         self.logged: set[tuple[str, str]] = set()
         """The run and the id of each message that has taken effect."""
         self._reads: list[tuple[str, Life, list[ev.Event], int]] = []
@@ -117,8 +116,7 @@ class Monitor:
             # A late writer runs no step itself, but the store offers its remote ones to all nodes.
             if isinstance(event, ev.StepStarted) and ((event.remote and is_open) if behind else not copy):
                 start = "" if event.remote else writer, row.id, event.entity
-                self._starts[start] += 1
-                self._calls[start] = life.calls.by_entity.get(event.entity)
+                self._starts[start].append(life.calls.by_entity.get(event.entity))
             if message := getattr(event, "message", None):
                 self.logged.add((row.id, message))
         if shown:
@@ -170,10 +168,14 @@ class Monitor:
             if (life := self._database.lives.get(run)) is not None:
                 self.blame.runs_a_remote_step(writer, life.row.seq)
             writer = ""  # any node may take it
-        self._starts[writer, run, attempt.task.entity] -= 1
-        if self._starts[writer, run, attempt.task.entity] < 0:
+        if not (starts := self._starts[writer, run, attempt.task.entity]):
             self._director.violate("step", f"{node} ran {what} without a committed start, or after its end")
-        elif (call := self._calls[writer, run, attempt.task.entity]) is not None:
+            return
+        # A node that thaws may run a step of a run whose id has gone to another meanwhile.
+        key = attempt.task.idempotency_key
+        call = next((each for each in starts if each and each.has_key(key)), starts[-1])
+        starts.remove(call)
+        if call is not None:
             for detail in self._database.keys.check(call, attempt.task):
                 self._director.violate("key", f"{what} {detail}")
 
