@@ -74,6 +74,7 @@ def hold(tx: Transaction, row: RunRow, names: tuple[str, ...]) -> None:
         row.held = tuple(name for name in names if name in paused)
     if row.held != names:
         tx.make_due(row)
+        tx.notices.notes = True  # or the node would hold the run again, and again, until its next poll
 
 
 def _store(tx: Transaction, pauses: Pauses) -> None:

@@ -158,6 +158,20 @@ async def cancel_at_a_paused_step_past_the_timeout(world: World) -> None:
     assert "step_completed fast" in story(world, run)
 
 
+@race(None, two_steps, nodes=1, settings={"max_resident": 0}, budget=2_000)
+async def resume_is_missed_by_a_full_node(world: World) -> None:
+    """The store tells a node that holds a run for an ended pause, so it does not load the run in a spin."""
+    [a] = world.nodes
+    await world.pause(step=fast)
+    a.deafen()
+    resuming = asyncio.ensure_future(world.resume(step=fast))
+    await world.settle()
+    a.deafen(False)
+    run = await a.start(two_steps)
+    assert await run.result() == ["fast", "second"]
+    await resuming
+
+
 @workflow
 async def gives_up_waiting(lap: int) -> int:
     if lap:
