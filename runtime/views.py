@@ -138,7 +138,7 @@ class Event:
             "passed_over",
             "last_kept",
             "draws",
-            "id_reads",
+            "rank",
             "unfinished",
             "seconds",
         ):

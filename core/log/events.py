@@ -27,10 +27,13 @@ def _snake_case(name: str) -> str:
 class Event(msgspec.Struct, tag=_snake_case, omit_defaults=True, kw_only=True, gc=False):
     entity: int = 0
     at: float = 0.0
+    rank: int = 0
+    """A call's place among the body's calls that are no timers, with those that it gave up at once.
+
+    It is recorded once the body has drawn something or read `run_id()`, and in a run that was reopened.
+    """
     draws: int = 0
-    """For a call that is no timer, how many tokens and UUIDs the body had drawn when it made the call."""
-    id_reads: int = 0
-    """Likewise, how often it had read `run_id()`. A rewind holds the most of each that it keeps."""
+    """How many tokens and UUIDs had been drawn by then. A rewind holds the most of each that it keeps."""
 
 
 Shared: TypeAlias = tuple[int, int]

@@ -191,7 +191,7 @@ class Turn:
             self.room -= 1
             won.at, pack = self.now, self.state.codec.pack
             lost = ev.HookConflicted(won.token, entity=won.entity, at=self.now)
-            lost.draws, lost.id_reads = won.draws, won.id_reads
+            lost.rank, lost.draws = won.rank, won.draws
             self.extras.claims.append(
                 q.Claim(token_name(won.token, won.web), won.entity, pack([won]), pack([lost]))
             )

@@ -223,7 +223,8 @@ async def _plan_rewind(
     _check_room(run, done)
     entries = history.effective(run.log)
     chosen = step_infos.find(step_infos.calls_in(entries, ended=True), to, id)
-    await _refuse_if_running(node, run.row, step_infos.calls_in(entries).values(), done)
+    cut = _cut(entries, ev.Setback(chosen.created_at, chosen.created.entity - 1))
+    await _refuse_if_running(node, run.row, cut.calls.values(), done)
     if isinstance(chosen.created, ev.StepCreated) and chosen.created.handler:
         raise WrongState(
             f"{chosen.info.id} of run {id!r} is its failure handler, which its body did not call"
@@ -232,7 +233,6 @@ async def _plan_rewind(
     if unknown := {name for name in keep if keep[name]} - {step.name for step in steps}:
         known = ", ".join(sorted({repr(step.name) for step in steps})[:20]) or "none"
         raise NotFound(f"run {id!r} has called no step {min(unknown)!r} to keep; it has called: {known}")
-    cut = _cut(entries, ev.Setback(chosen.created_at, chosen.created.entity - 1))
     once = {step.entity for step in steps if step.name in keep or step.transactional}
     if not isinstance(chosen.created, ev.StepCreated) or chosen.created.name not in keep:
         once.discard(chosen.created.entity)
@@ -244,7 +244,7 @@ async def _plan_rewind(
         if 0 < event.entity < chosen.created.entity and ev.RULES[type(event)].kind != "wait":
             rewound.last_kept = max(rewound.last_kept, event.entity)
             rewound.draws = max(rewound.draws, event.draws)
-            rewound.id_reads = max(rewound.id_reads, event.id_reads)
+            rewound.rank = max(rewound.rank, event.rank)
     aside = _left_aside(run.log, entries) + _aside(run.log, begun)
     rewound.aside = [replace(each, kept=True) for each in aside if each.entity in once]
     rewound.unfinished = _aside(run.log, cut.unfinished)

@@ -38,8 +38,12 @@ class Calls:
         """How many calls the body has made, with those that it gave up at once."""
         self.last = 0
         """In a run that has been reopened, the number of the body's last call that is no timer."""
-        self.draws = self.id_reads = 0
-        """How many tokens and UUIDs the body has drawn, and how often it has read its run's id."""
+        self.rank = self.draws = 0
+        """How many calls that are no timers the body has made, and how many tokens and UUIDs it has drawn."""
+        self.records_rank = bool(retries)
+        """Whether a rewind would need the rank of a call that is made now."""
+        self.highest_recorded = 0
+        """The highest entity that the log has created so far."""
         self.awaited: set[Consumer] = set()
         """The steps, timers, hooks and children that could still wake the body."""
         self.open: dict[int, Consumer] = {}
@@ -56,6 +60,8 @@ class Calls:
         self._set_aside = SetAsideCalls(retries) if retries else None
         self._highest_created = 0
         """Kept only while `unrecorded.loose`."""
+        self._highest_rank = 0
+        """Among the calls that the log has so far."""
         self._dropped_timers: dict[Hashable, dict[Consumer, None]] = {}
         """Open timers that the body has given up, by deadline."""
         self._warned: dict[str, None] = {}
@@ -63,10 +69,11 @@ class Calls:
     def add(self, consumer: Consumer) -> None:
         self._fresh.append(consumer)
         self.made += 1
-        if (self.draws or self.id_reads) and type(consumer) is not WaitConsumer:
-            consumer.command.draws, consumer.command.id_reads = self.draws, self.id_reads
-        if self._set_aside is not None and type(consumer) is not WaitConsumer:
-            self.last = self.next - 1 + len(self._fresh) - self._fresh_abandoned
+        if type(consumer) is not WaitConsumer:
+            self.rank += 1
+            if self.records_rank:
+                consumer.command.rank, consumer.command.draws = self.rank, self.draws
+                self.last = self.next - 1 + len(self._fresh) - self._fresh_abandoned
         if type(consumer) is not Consumer:
             self.awaited.add(consumer)
 
@@ -151,7 +158,6 @@ class Calls:
                 due = max(wait.due, event.at + wait.seconds)  # the body began it on the old clock
                 consumer.command = self.pending[consumer] = replace(wait, due=due)
         self.next = event.retried.first + len(numbers)
-        self.last = self.next - 1
 
     def _make_again(self, consumer: Consumer) -> None:
         """A call that was given up as it was made took over nothing. Now that it is to run, it must."""
@@ -249,6 +255,9 @@ class Calls:
         consumer.recorded = True
         self.open[event.entity] = consumer
         self.pending.pop(consumer, None)
+        if self.records_rank:
+            self.highest_recorded = max(self.highest_recorded, event.entity)
+            self._highest_rank = max(self._highest_rank, consumer.command.rank)
         if consumer.abandoned and type(consumer) is WaitConsumer:
             self._note_dropped(consumer)
         consumer.created(event, replayer)
@@ -268,11 +277,16 @@ class Calls:
 
     def _move(self, consumer: Consumer, entity: int) -> None:
         """Gives a call another number. Its command is copied, since it may have been handed out."""
-        if consumer.command.entity != entity:
-            consumer.command = replace(consumer.command, entity=entity)
-            for key in (consumer, ("cancel", consumer)):
-                if isinstance(command := self.pending.get(key), Event):
-                    self.pending[key] = replace(command, entity=entity)
+        if consumer.command.entity == entity:
+            return
+        consumer.command = replace(consumer.command, entity=entity)
+        if type(consumer) is not WaitConsumer:
+            # New code may have put it ahead of recorded calls, whose ranks in the log are then too low.
+            consumer.command.rank = max(consumer.command.rank, self._highest_rank)
+        if consumer in self.pending:
+            self.pending[consumer] = consumer.command
+        if isinstance(cancellation := self.pending.get(("cancel", consumer)), Event):
+            self.pending["cancel", consumer] = replace(cancellation, entity=entity)
 
     # Timers with one deadline cannot be told apart when they are created, as when each call from a set is
     # under the same timeout. They would fire together, so which is which matters only once one is cancelled.

@@ -66,7 +66,7 @@ class Consumer:
         return self.details(event) == self.details(self.command)
 
     def details(self, event: Event) -> Mapping[str, Hashable]:
-        write = replace(event, entity=0, at=0.0, draws=0, id_reads=0)
+        write = replace(event, entity=0, at=0.0, rank=0, draws=0)
         return {"write": msgspec.json.encode(write, order="sorted")}
 
     def read(self, arguments: Raw) -> object:

@@ -380,25 +380,31 @@ class Replayer:
 
     def draw(self, purpose: str) -> str:
         """128 bits that are the same on every replay, and reveal nothing of other draws."""
+        self.calls.records_rank = True
         self.calls.draws = number = self.calls.draws + 1
-        passed = (each for each in reversed(self._rewinds) if self._has_passed(each) and number > each.draws)
+        passed = (each for each in reversed(self._rewinds) if self._has_passed(each, number > each.draws))
         return digest(next((each.secret for each in passed), self._seed[0]), self._seed[1], purpose, number)
 
     def run_id(self) -> str:
         """Until a fork has made the calls that it keeps, it must repeat its original's id."""
-        id, calls = self.run, self.calls
-        calls.id_reads += 1
+        self.calls.records_rank = True
+        id = self.run
         for rewound in reversed(self._rewinds):
-            # New code may read the id less often, so the count decides only until the calls are numbered.
-            is_new_read = calls.id_reads > rewound.id_reads or calls.next > rewound.last_kept
-            if self._has_passed(rewound) and is_new_read:
+            # Calls are counted and not reads, since new code is free to log the id more or less often.
+            if self._has_passed(rewound, self.calls.rank >= rewound.rank):
                 break
             id = rewound.forked_from or id
         return id
 
-    def _has_passed(self, rewound: ev.RunRewound) -> bool:
-        """It can be true too early, since it counts calls that may yet be given up within this instant."""
-        return self.calls.last >= rewound.last_kept
+    def _has_passed(self, rewound: ev.RunRewound, by_count: bool) -> bool:
+        """Whether the body has made the last call that a rewind keeps.
+
+        Until the log confirms that call, a count must tell. Where none was recorded, as by 0.1, the calls'
+        numbers do. They can say so too early, since a call may yet be given up within its instant.
+        """
+        if self.calls.highest_recorded >= rewound.last_kept:
+            return True
+        return by_count if rewound.rank else self.calls.last >= rewound.last_kept
 
     def rng(self) -> random.Random:
         if self._rng is None:

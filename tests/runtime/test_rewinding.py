@@ -240,6 +240,91 @@ async def test_a_rewind_to_a_mended_call_keeps_what_its_sibling_drew(world):
         assert await run.result(timeout=30) == first and len(world.keys_of("new")) == 2
 
 
+async def do_with_a_draw(name):
+    return await do(name, [str(new_uuid()), run_id()])
+
+
+@pytest.mark.parametrize("verb", ["rewind", "fork"])
+@pytest.mark.parametrize("drawing", ["abc", "c"])
+async def test_a_second_cut_of_one_fan_out_draws_afresh_too(world, verb, drawing):
+    async def plain(name):
+        return await do(name)
+
+    async def body():
+        return await asyncio.gather(*((do_with_a_draw if name in drawing else plain)(name) for name in "abc"))
+
+    async with world.runtime(body) as rt:
+        run = await rt.start("w")
+        results = [await run.result(timeout=30)]
+        for place in (1, 2, 2):
+            made = await getattr(run, verb)((await run.steps())[place].id)
+            run = made if verb == "fork" else run
+            results.append(await run.result(timeout=30))
+            assert results[-1][:place] == results[-2][:place] and results[-1][2][1] == run.id
+    assert len({result[2][0] for result in results}) == 4
+
+
+@pytest.mark.parametrize("before, after", [(2, 0), (0, 2)])
+async def test_new_code_may_read_the_id_of_a_fork_more_or_less_often(world, before, after):
+    def reading(times):
+        async def body():
+            for _ in range(times):
+                run_id()
+            results = await asyncio.gather(do_with_a_draw("kept"), do_with_a_draw("chosen"))
+            await receive("go")
+            return [id for _, id in results]
+
+        return body
+
+    async with world.runtime(reading(before)) as rt:
+        run = await rt.start("w")
+        await run.signal("go")
+        await run.result(timeout=30)
+        fork = await run.fork("step-2")
+        await fork.result(timeout=30)
+    async with world.runtime(reading(after)) as rt:
+        again = await rt.get(fork.id).fork((await rt.get(fork.id).steps())[-1].id)
+        assert await again.result(timeout=30) == [run.id, again.id]
+
+
+async def test_forks_onto_code_that_draws_less_get_their_own_uuids(world):
+    async def before():
+        new_uuid()
+        return [await do("kept"), await do("chosen")]
+
+    async def after():
+        return [await do("kept"), await do_with_a_draw("chosen")]
+
+    async with world.runtime(before) as rt:
+        run = await rt.start("w")
+        await run.result(timeout=30)
+    async with world.runtime(after) as rt:
+        forks = [await rt.get(run.id).fork("step-2") for _ in range(2)]
+        assert len({(await fork.result(timeout=30))[1][0] for fork in forks}) == 2
+
+
+async def test_a_fork_keeps_what_was_drawn_behind_a_call_that_new_code_has_added(world):
+    async def sibling():
+        return [await do("first"), await do_with_a_draw("second")]
+
+    async def before():
+        await sibling()
+        raise Permanent("no")
+
+    async def mended():
+        _, kept = await asyncio.gather(asyncio.ensure_future(do("added")), sibling())
+        return [kept, await do_with_a_draw("chosen")]
+
+    async with world.runtime(before) as rt:
+        await failure(run := await rt.start("w"))
+    async with world.runtime(mended) as rt:
+        await (run := rt.get(run.id)).retry(force=True)
+        kept, chosen = await run.result(timeout=30)
+        fork = await run.fork((await run.steps())[-1].id)
+        kept_again, (uuid, id) = await fork.result(timeout=30)
+    assert kept_again == kept and uuid != chosen[0] and id == fork.id
+
+
 async def test_two_rewinds_beside_a_hook_conflict_keep_what_an_earlier_call_drew(world):
     async def conflicts():
         with contextlib.suppress(HookConflict):
