@@ -137,8 +137,7 @@ class Event:
             "aside",
             "passed_over",
             "last_kept",
-            "draws",
-            "rank",
+            "boundary",
             "unfinished",
             "seconds",
         ):

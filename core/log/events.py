@@ -27,13 +27,6 @@ def _snake_case(name: str) -> str:
 class Event(msgspec.Struct, tag=_snake_case, omit_defaults=True, kw_only=True, gc=False):
     entity: int = 0
     at: float = 0.0
-    rank: int = 0
-    """A call's place among the body's calls that are no timers, with those that it gave up at once.
-
-    It is recorded once the body has drawn something or read `run_id()`, and in a run that was reopened.
-    """
-    draws: int = 0
-    """How many tokens and UUIDs had been drawn by then. A rewind holds the most of each that it keeps."""
 
 
 Shared: TypeAlias = tuple[int, int]
@@ -126,6 +119,15 @@ class Aside(msgspec.Struct, array_like=True, gc=False):
     """It must not happen twice: its result, if it has one, answers an equal call."""
 
 
+class Boundary(msgspec.Struct, array_like=True, frozen=True, order=True, gc=False):
+    """How far a body had come when it had made certain calls. A rewind keeps what it had drawn by then."""
+
+    calls: int
+    """Timers are left out, and calls that it gave up at once are counted."""
+    draws: int
+    """Of tokens and UUIDs."""
+
+
 class RunRetried(Event):
     setback: Setback
     first: int
@@ -148,6 +150,8 @@ class RunRewound(RunRetried):
     last_kept: int = 0
     """The last earlier entity that is no timer. Once the body has made it, what it draws is new."""
     forked_from: str | None = None
+    boundary: Boundary | None = None
+    """The chosen call's."""
 
 
 class StepCreated(Event):
@@ -163,6 +167,8 @@ class StepCreated(Event):
     shared: Shared | None = None
     execution: int = 0
     """Its executions are counted from here, where a machine's retry creates it again."""
+    boundary: Boundary | None = None
+    """Behind the earlier calls. `None` in 0.1, and until the body draws, reads its id or is reopened."""
 
 
 class StepStarted(Event):
@@ -282,6 +288,7 @@ class ChildCreated(Event):
     detached: bool = False
     machine: bool = False
     shared: Shared | None = None
+    boundary: Boundary | None = None
 
 
 class ChildStarted(Event):

@@ -191,7 +191,6 @@ class Turn:
             self.room -= 1
             won.at, pack = self.now, self.state.codec.pack
             lost = ev.HookConflicted(won.token, entity=won.entity, at=self.now)
-            lost.rank, lost.draws = won.rank, won.draws
             self.extras.claims.append(
                 q.Claim(token_name(won.token, won.web), won.entity, pack([won]), pack([lost]))
             )

@@ -240,11 +240,9 @@ async def _plan_rewind(
     begun = [call for call in cut.set_aside if call.attempts or getattr(call.created, "key", None)]
     secret, now = node.host.secret(), node.host.now()
     rewound = ev.RunRewound(cut.setback, *_restart(node, run), forced=True, secret=secret, at=now)
-    for _, event in entries:
-        if 0 < event.entity < chosen.created.entity and ev.RULES[type(event)].kind != "wait":
-            rewound.last_kept = max(rewound.last_kept, event.entity)
-            rewound.draws = max(rewound.draws, event.draws)
-            rewound.rank = max(rewound.rank, event.rank)
+    earlier = [event for _, event in entries if 0 < event.entity < chosen.created.entity]
+    rewound.last_kept = max((e.entity for e in earlier if ev.RULES[type(e)].kind != "wait"), default=0)
+    rewound.boundary = chosen.created.boundary
     aside = _left_aside(run.log, entries) + _aside(run.log, begun)
     rewound.aside = [replace(each, kept=True) for each in aside if each.entity in once]
     rewound.unfinished = _aside(run.log, cut.unfinished)

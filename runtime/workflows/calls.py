@@ -36,12 +36,12 @@ class Calls:
         """The number of the next entity."""
         self.made = 0
         """How many calls the body has made, with those that it gave up at once."""
-        self.last = 0
-        """In a run that has been reopened, the number of the body's last call that is no timer."""
         self.rank = self.draws = 0
-        """How many calls that are no timers the body has made, and how many tokens and UUIDs it has drawn."""
-        self.records_rank = bool(retries)
-        """Whether a rewind would need the rank of a call that is made now."""
+        """How many of those are no timers, and how many tokens and UUIDs it has drawn."""
+        self.records_boundaries = bool(retries)
+        """Set once the body draws, reads its id or is reopened. The next two are kept only then."""
+        self.last = 0
+        """The provisional number of the body's last call that is no timer."""
         self.highest_recorded = 0
         """The highest entity that the log has created so far."""
         self.awaited: set[Consumer] = set()
@@ -60,8 +60,8 @@ class Calls:
         self._set_aside = SetAsideCalls(retries) if retries else None
         self._highest_created = 0
         """Kept only while `unrecorded.loose`."""
-        self._highest_rank = 0
-        """Among the calls that the log has so far."""
+        self._behind_recorded = ev.Boundary(0, 0)
+        """Behind the calls that the log has so far, as today's code makes them."""
         self._dropped_timers: dict[Hashable, dict[Consumer, None]] = {}
         """Open timers that the body has given up, by deadline."""
         self._warned: dict[str, None] = {}
@@ -71,8 +71,8 @@ class Calls:
         self.made += 1
         if type(consumer) is not WaitConsumer:
             self.rank += 1
-            if self.records_rank:
-                consumer.command.rank, consumer.command.draws = self.rank, self.draws
+            if self.records_boundaries:
+                consumer.boundary = ev.Boundary(self.rank, self.draws)
                 self.last = self.next - 1 + len(self._fresh) - self._fresh_abandoned
         if type(consumer) is not Consumer:
             self.awaited.add(consumer)
@@ -119,9 +119,20 @@ class Calls:
             self._move(consumer, entity)
         if len(self.unrecorded.numbers) > 1:
             self._warn_of_lookalikes()
+        if self.records_boundaries:
+            self._record_boundaries()
         commands = list(self.pending.values())
         self.pending.clear()
         return commands if self._set_aside is None else commands + self._take_over(self._set_aside, commands)
+
+    def _record_boundaries(self) -> None:
+        """Each new step or child notes the boundary behind the calls that a rewind to it would keep."""
+        behind_earlier = self._behind_recorded
+        for consumer in self.unrecorded.numbers.values():
+            if consumer.boundary is not None:
+                if isinstance(created := self.pending.get(consumer), ev.StepCreated | ev.ChildCreated):
+                    created.boundary = behind_earlier
+                behind_earlier = max(behind_earlier, consumer.boundary)
 
     def _take_over(self, set_aside: SetAsideCalls, commands: list[Command]) -> list[Command]:
         """Gives new calls the keys of equal ones that were set aside, and returns the kept results."""
@@ -255,9 +266,10 @@ class Calls:
         consumer.recorded = True
         self.open[event.entity] = consumer
         self.pending.pop(consumer, None)
-        if self.records_rank:
+        if self.records_boundaries:
             self.highest_recorded = max(self.highest_recorded, event.entity)
-            self._highest_rank = max(self._highest_rank, consumer.command.rank)
+            if consumer.boundary is not None:
+                self._behind_recorded = max(self._behind_recorded, consumer.boundary)
         if consumer.abandoned and type(consumer) is WaitConsumer:
             self._note_dropped(consumer)
         consumer.created(event, replayer)
@@ -277,16 +289,11 @@ class Calls:
 
     def _move(self, consumer: Consumer, entity: int) -> None:
         """Gives a call another number. Its command is copied, since it may have been handed out."""
-        if consumer.command.entity == entity:
-            return
-        consumer.command = replace(consumer.command, entity=entity)
-        if type(consumer) is not WaitConsumer:
-            # New code may have put it ahead of recorded calls, whose ranks in the log are then too low.
-            consumer.command.rank = max(consumer.command.rank, self._highest_rank)
-        if consumer in self.pending:
-            self.pending[consumer] = consumer.command
-        if isinstance(cancellation := self.pending.get(("cancel", consumer)), Event):
-            self.pending["cancel", consumer] = replace(cancellation, entity=entity)
+        if consumer.command.entity != entity:
+            consumer.command = replace(consumer.command, entity=entity)
+            for key in (consumer, ("cancel", consumer)):
+                if isinstance(command := self.pending.get(key), Event):
+                    self.pending[key] = replace(command, entity=entity)
 
     # Timers with one deadline cannot be told apart when they are created, as when each call from a set is
     # under the same timeout. They would fire together, so which is which matters only once one is cancelled.

@@ -44,7 +44,7 @@ class Body(Protocol):
 class Consumer:
     """By itself it stands for a one-off write, which has one event."""
 
-    __slots__ = ("abandoned", "command", "future", "recorded", "seen")
+    __slots__ = ("abandoned", "boundary", "command", "future", "recorded", "seen")
     cancellation: type[Event] | None = None
 
     def __init__(self, command: Event, future: "asyncio.Future[Any] | None" = None) -> None:
@@ -52,6 +52,8 @@ class Consumer:
         self.recorded = self.abandoned = False
         self.seen: tuple[str, ...] = ()
         """The classes of the events that it has taken."""
+        self.boundary: ev.Boundary | None = None
+        """Just behind this call, if `Calls` records boundaries and it is no timer."""
 
     # The next five are the `Matchable` protocol, which describes them.
 
@@ -66,8 +68,7 @@ class Consumer:
         return self.details(event) == self.details(self.command)
 
     def details(self, event: Event) -> Mapping[str, Hashable]:
-        write = replace(event, entity=0, at=0.0, rank=0, draws=0)
-        return {"write": msgspec.json.encode(write, order="sorted")}
+        return {"write": msgspec.json.encode(replace(event, entity=0, at=0.0), order="sorted")}
 
     def read(self, arguments: Raw) -> object:
         return msgspec.json.decode(arguments)

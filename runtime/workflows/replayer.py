@@ -380,31 +380,30 @@ class Replayer:
 
     def draw(self, purpose: str) -> str:
         """128 bits that are the same on every replay, and reveal nothing of other draws."""
-        self.calls.records_rank = True
-        self.calls.draws = number = self.calls.draws + 1
-        passed = (each for each in reversed(self._rewinds) if self._has_passed(each, number > each.draws))
-        return digest(next((each.secret for each in passed), self._seed[0]), self._seed[1], purpose, number)
+        self.calls.records_boundaries = True
+        self.calls.draws += 1
+        passed = (each.secret for each in reversed(self._rewinds) if self._has_passed(each, drawing=True))
+        return digest(next(passed, self._seed[0]), self._seed[1], purpose, self.calls.draws)
 
     def run_id(self) -> str:
         """Until a fork has made the calls that it keeps, it must repeat its original's id."""
-        self.calls.records_rank = True
+        self.calls.records_boundaries = True
         id = self.run
         for rewound in reversed(self._rewinds):
-            # Calls are counted and not reads, since new code is free to log the id more or less often.
-            if self._has_passed(rewound, self.calls.rank >= rewound.rank):
+            if self._has_passed(rewound, drawing=False):
                 break
             id = rewound.forked_from or id
         return id
 
-    def _has_passed(self, rewound: ev.RunRewound, by_count: bool) -> bool:
-        """Whether the body has made the last call that a rewind keeps.
-
-        Until the log confirms that call, a count must tell. Where none was recorded, as by 0.1, the calls'
-        numbers do. They can say so too early, since a call may yet be given up within its instant.
-        """
-        if self.calls.highest_recorded >= rewound.last_kept:
+    def _has_passed(self, rewound: ev.RunRewound, *, drawing: bool) -> bool:
+        """Whether the body has made the calls that a rewind keeps. Until the log has them, counts tell."""
+        calls, boundary = self.calls, rewound.boundary
+        if calls.highest_recorded >= rewound.last_kept:
             return True
-        return by_count if rewound.rank else self.calls.last >= rewound.last_kept
+        if boundary is None:  # this can be true too early, as a call may yet be given up within its instant
+            return calls.last >= rewound.last_kept
+        # Reads of the id are not counted, since new code is free to log it more or less often.
+        return calls.draws > boundary.draws if drawing else calls.rank >= boundary.calls
 
     def rng(self) -> random.Random:
         if self._rng is None:

@@ -27,6 +27,7 @@ from perdure import (
     receive,
     resource,
     rng,
+    run_id,
     set_attributes,
     step,
     workflow,
@@ -122,6 +123,22 @@ async def routed() -> str:
         await receive("go", int)
     await mark("debit")
     return route
+
+
+@workflow
+async def fanned() -> list[str]:
+    """It is forked between two calls of one instant, so only a recorded boundary says whose draw is whose."""
+
+    async def drawing() -> str:
+        await p.same([str(new_uuid()), id := run_id()])
+        return id
+
+    given_up, calls = asyncio.ensure_future(p.same([])), asyncio.gather(drawing(), drawing())
+    await asyncio.sleep(0)
+    given_up.cancel()
+    ids = await calls
+    await receive("go", int)
+    return ids
 
 
 @step
@@ -350,7 +367,7 @@ PLUGINS = [circuit_breaker(tripped, failures=1, cooldown=p.CENTURY)]
 SERVED = [
     *p.DEFINITIONS,
     *(calls_held_step, held_workflow, waits, in_lane, spends, routed, retried, asked, calling, noted),
-    *(claimed, reported, slow_to_stop.options(executor="remote")),
+    *(fanned, claimed, reported, slow_to_stop.options(executor="remote")),
 ]
 """The worker that was up at the dump had only these."""
 DEFINITIONS = [*SERVED, fatal, reporting, unserved, bereaved]

@@ -124,6 +124,8 @@ async def repairs(rt, era):
     await waits_on(await run.fork(choice.id, id="forked"), "signal go")
     await run.rewind(choice.id, keep=[q.mark])
     await waits_on(run, "signal go")
+    await waits_on(run := await rt.start(q.fanned.options(id="fanned")), "signal go")
+    await waits_on(await run.fork("step-2", id="fan-forked"), "signal go")
     await reaches(run := await rt.start(q.retried.options(id="retried")), "failed")
     await run.retry()
     await has_noted(era, "hanging", "retried")

@@ -114,6 +114,7 @@ async def limits_keep_their_sizes_and_windows(rt):
 async def repaired_runs_go_on(rt, era):
     assert (await rt.get("forked").info()).forked_from == "repaired"
     assert await go(rt, "repaired forked") == ["sea", "sea"]
+    assert await go(rt, "fanned fan-forked") == [["fanned", "fanned"], ["fanned", "fan-forked"]]
     assert ("debit", "repaired") not in era.ran
     assert await rt.get("retried").result() is True
 

@@ -303,7 +303,8 @@ async def test_forks_onto_code_that_draws_less_get_their_own_uuids(world):
         assert len({(await fork.result(timeout=30))[1][0] for fork in forks}) == 2
 
 
-async def test_a_fork_keeps_what_was_drawn_behind_a_call_that_new_code_has_added(world):
+@pytest.mark.parametrize("at", ["added", "chosen"])
+async def test_a_fork_keeps_what_was_drawn_behind_a_call_that_new_code_has_added(world, at):
     async def sibling():
         return [await do("first"), await do_with_a_draw("second")]
 
@@ -320,9 +321,28 @@ async def test_a_fork_keeps_what_was_drawn_behind_a_call_that_new_code_has_added
     async with world.runtime(mended) as rt:
         await (run := rt.get(run.id)).retry(force=True)
         kept, chosen = await run.result(timeout=30)
-        fork = await run.fork((await run.steps())[-1].id)
+        fork = await run.fork(next(each.id for each in await run.steps() if each.arguments["name"] == at))
         kept_again, (uuid, id) = await fork.result(timeout=30)
     assert kept_again == kept and uuid != chosen[0] and id == fork.id
+
+
+@pytest.mark.parametrize("place", [0, 1])
+async def test_calls_that_a_mend_has_dropped_do_not_move_the_boundary(world, place):
+    async def before():
+        await asyncio.gather(*[do(name, str(new_uuid())) for name in ("broken", "hang")])
+
+    async def mended():
+        return await asyncio.gather(do_with_a_draw("a"), do_with_a_draw("b"))
+
+    world.broken.add("broken")
+    async with world.runtime(before) as rt:
+        await failure(run := await rt.start("w"))
+    async with world.runtime(mended) as rt:
+        await (run := rt.get(run.id)).retry(force=True)
+        first = await run.result(timeout=30)
+        await run.rewind((await run.steps(status="completed"))[place].id)
+        again = await run.result(timeout=30)
+    assert again[:place] == first[:place] and again[place] != first[place]
 
 
 async def test_two_rewinds_beside_a_hook_conflict_keep_what_an_earlier_call_drew(world):
