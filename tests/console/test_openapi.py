@@ -19,7 +19,15 @@ from tests.console import shop
 from tests.console.serving import BEARER, TOKEN, served
 from tests.waiting import reaches
 
-CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
+
+def no_server_error(context, response, case):
+    """A request may name so short a timeout that no answer comes within it. That is described as a 504."""
+    has_timeout = isinstance(case.body, dict) and case.body.get("timeout") is not None
+    if not (has_timeout and response.status_code == 504 and response.json()["code"] == "timeout"):
+        not_a_server_error(context, response, case)
+
+
+CHECKS = [no_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 EXAMPLES = 10
 
 
