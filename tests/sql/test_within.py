@@ -200,6 +200,13 @@ async def test_a_refused_entry_is_kept_and_logged_and_holds_up_no_other(app, cap
         await eventually(lambda: not outbox(app))
 
 
+async def test_an_entry_that_is_larger_than_a_page_of_the_outbox_is_applied(app):
+    await committed_elsewhere(app, collect.options(id="large"), "x" * 300_000)
+    async with Runtime(store=app.store) as client:
+        await asyncio.wait_for(client.get("large").info(), 10)
+    assert outbox(app) == []
+
+
 async def test_a_damaged_entry_holds_up_no_other(app):
     await committed_elsewhere(app, collect.options(id="torn"), "a")
     app.query("UPDATE perdure_outbox SET doc = '{'")
