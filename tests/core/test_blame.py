@@ -98,3 +98,10 @@ def test_a_run_caught_in_the_act_keeps_its_long_trial_when_another_is_caught():
     missed, another = [UNTRIED] * 5, during(("b", 1))
     assert assess("a", [*missed, another]).trial_seconds == 1
     assert assess("a", [*missed, during(("a", 1)), another]).trial_seconds == 8
+
+
+def test_a_remote_steps_verdict_waits_until_the_deaths_behind_it_are_certain():
+    deaths = [Death(1, certain_at=at) for at in (60, 70, 90, 130, 145)]
+    assert blame.assess_remote_step(3, deaths, now=100).verdict_in == 45
+    certain = blame.assess_remote_step(3, deaths, now=145)
+    assert (certain.convicted, certain.verdict_in) == (3, 0)

@@ -14,6 +14,7 @@ import types
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
+from typing import Annotated
 
 import asyncpg
 import attrs
@@ -376,3 +377,30 @@ def test_exceptions_that_hold_each_other_make_a_bounded_record():
     failure = stored(errors[0])
     assert isinstance(rebuild(failure), Described)
     assert len(msgspec.json.encode(failure)) < 10**5
+
+
+@pytest.mark.parametrize("later", ["a", "z"])
+def test_a_message_stays_as_it_was_though_its_class_would_now_word_it_otherwise(later):
+    class Worded(Exception):
+        wording = "m"
+
+        def __str__(self):
+            return self.wording
+
+    failure = stored(Worded())
+    Worded.wording = later
+    copy = rebuild(failure)
+    assert isinstance(copy, Worded)
+    assert str(copy) == "m"
+
+
+def test_a_validation_error_keeps_as_text_a_context_that_cannot_be_stored():
+    lock = threading.Lock()
+
+    def refuse(value):
+        raise pydantic_core.PydanticCustomError("held", "it is held", {"by": lock})
+
+    adapter = pydantic.TypeAdapter(Annotated[int, pydantic.AfterValidator(refuse)])
+    copy = rebuild(stored(raised(lambda: adapter.validate_python(1))))
+    assert isinstance(copy, pydantic.ValidationError)
+    assert [(line["type"], line["ctx"]) for line in copy.errors()] == [("held", {"by": str(lock)})]

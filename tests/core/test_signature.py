@@ -1,5 +1,6 @@
 """The annotations of whatever can be called."""
 
+import dataclasses
 import functools
 from decimal import Decimal
 from typing import Annotated, Never, NoReturn
@@ -90,3 +91,26 @@ def test_a_stored_call_follows_its_names_when_the_parameters_change():
 def test_a_new_parameter_before_variadic_ones_takes_none_of_their_values():
     stored = wrapped(lambda a, *rest: None).encode([1, 2, 3], {})
     assert wrapped(lambda a, new=0, *rest: None).decode(stored) == ((1, 0, 2, 3), {})
+
+
+def test_an_argument_may_be_for_the_last_parameter_where_a_decorator_supplies_the_first():
+    def charge(account: int, amount: Decimal = Decimal(0)) -> None: ...
+
+    signature = wrapped(charge)
+    assert signature.decode(signature.encode([Decimal("1.10")], {})) == ((Decimal("1.10"),), {})
+
+
+def test_calls_whose_arguments_refuse_to_be_compared_are_told_apart_by_what_is_stored():
+    @dataclasses.dataclass
+    class Reading:
+        level: int
+
+        def __eq__(self, other):
+            raise ValueError("the truth value is ambiguous")
+
+    def record(reading: Reading) -> None: ...
+
+    signature = Signature(record, "it")
+    recorded = signature.encode([Reading(1)], {})
+    assert not signature.same(recorded, signature.encode([Reading(2)], {}))
+    assert signature.same(recorded, Raw(b'{"reading": {"level": 1}}'))

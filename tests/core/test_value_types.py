@@ -611,3 +611,21 @@ def test_importing_perdure_and_storing_values_loads_neither_pydantic_nor_numpy()
     """
     ran = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True)
     assert ran.stdout == "set()\n", ran.stderr
+
+
+def test_a_record_with_a_union_in_it_is_chosen_over_a_member_that_would_lose_keys():
+    @dataclasses.dataclass
+    class Owner:
+        name: str
+        pet: Cat | Dog
+
+    sent = msgspec.Raw(b'{"name":"ann","pet":{"$type":"Dog","name":"rex"}}')
+    assert shape_of(Cat | Owner).decode(sent, "it") == Owner("ann", REX)
+
+
+def test_a_discriminator_is_passed_over_unless_every_member_has_a_tag():
+    partly_tagged = Annotated[
+        Annotated[Cat, pydantic.Tag("cat")] | Picture,
+        pydantic.Discriminator(lambda each: "cat" if "name" in each else "picture"),
+    ]
+    assert shape_of(partly_tagged).decode(msgspec.Raw(b'{"size":3}'), "it") == Picture(size=3)

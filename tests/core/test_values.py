@@ -339,3 +339,33 @@ def test_a_secret_is_refused_by_a_sender_that_has_no_annotation(encode, wrap):
     with pytest.raises(Invalid, match=r"\.password would come back as") as caught:
         encode(wrap(Login(password="hunter2")), "the payload")
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_set_that_would_gain_a_member_is_refused():
+    class Account(pydantic.BaseModel):
+        roles: Annotated[set[str], pydantic.AfterValidator(lambda roles: roles | {"reader"})]
+
+    account = Account(roles={"writer"})
+    account.roles.remove("reader")
+    with pytest.raises(Invalid, match=r"roles would come back as .*reader"):
+        shape_of(Account).encode(account, "it")
+
+
+def test_a_record_may_come_back_as_an_equal_of_another_class_only_where_its_annotation_says_so():
+    @dataclasses.dataclass
+    class Stray(Cat):
+        def __eq__(self, other):
+            return other in (Cat(self.name), {"name": self.name})
+
+    shape = shape_of(Cat)
+    assert repr(shape.decode(shape.encode(Stray("tom"), "it"), "it")) == repr(Cat("tom"))
+    with pytest.raises(Invalid, match="is a Stray and would come back as a dict"):
+        shape_of(Any).encode(Stray("tom"), "it")
+
+
+def test_a_set_whose_members_would_merge_is_refused():
+    repeated = datetime(2030, 10, 27, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"))
+    moments = {repeated, repeated.replace(tzinfo=timezone(timedelta(hours=2)))}
+    assert len(moments) == 2  # in the hour that a zone repeats, a datetime equals none of another zone
+    with pytest.raises(Invalid, match="would come back as"):
+        shape_of(set[datetime]).encode(moments, "it")
