@@ -379,16 +379,17 @@ def test_exceptions_that_hold_each_other_make_a_bounded_record():
     assert len(msgspec.json.encode(failure)) < 10**5
 
 
+class Worded(Exception):
+    wording = "m"
+
+    def __str__(self):
+        return self.wording
+
+
 @pytest.mark.parametrize("later", ["a", "z"])
-def test_a_message_stays_as_it_was_though_its_class_would_now_word_it_otherwise(later):
-    class Worded(Exception):
-        wording = "m"
-
-        def __str__(self):
-            return self.wording
-
+def test_a_message_stays_as_it_was_though_its_class_would_now_word_it_otherwise(later, monkeypatch):
     failure = stored(Worded())
-    Worded.wording = later
+    monkeypatch.setattr(Worded, "wording", later)
     copy = rebuild(failure)
     assert isinstance(copy, Worded)
     assert str(copy) == "m"
