@@ -39,7 +39,7 @@ class Calls:
         self.rank = self.draws = 0
         """How many of those are no timers, and how many tokens and UUIDs it has drawn."""
         self.records_boundaries = bool(retries)
-        """Set once the body draws, reads its id or is reopened. The next two are kept only then."""
+        """Whether new calls store their boundaries: once the body draws, reads its id or is reopened."""
         self.last = 0
         """The provisional number of the body's last call that is no timer."""
         self.highest_recorded = 0
@@ -71,9 +71,8 @@ class Calls:
         self.made += 1
         if type(consumer) is not WaitConsumer:
             self.rank += 1
-            if self.records_boundaries:
-                consumer.boundary = ev.Boundary(self.rank, self.draws)
-                self.last = self.next - 1 + len(self._fresh) - self._fresh_abandoned
+            consumer.boundary = ev.Boundary(self.rank, self.draws)
+            self.last = self.next - 1 + len(self._fresh) - self._fresh_abandoned
         if type(consumer) is not Consumer:
             self.awaited.add(consumer)
 
@@ -266,10 +265,9 @@ class Calls:
         consumer.recorded = True
         self.open[event.entity] = consumer
         self.pending.pop(consumer, None)
-        if self.records_boundaries:
-            self.highest_recorded = max(self.highest_recorded, event.entity)
-            if consumer.boundary is not None:
-                self._behind_recorded = max(self._behind_recorded, consumer.boundary)
+        self.highest_recorded = max(self.highest_recorded, event.entity)
+        if consumer.boundary is not None:
+            self._behind_recorded = max(self._behind_recorded, consumer.boundary)
         if consumer.abandoned and type(consumer) is WaitConsumer:
             self._note_dropped(consumer)
         consumer.created(event, replayer)

@@ -53,7 +53,7 @@ class Consumer:
         self.seen: tuple[str, ...] = ()
         """The classes of the events that it has taken."""
         self.boundary: ev.Boundary | None = None
-        """Just behind this call, if `Calls` records boundaries and it is no timer."""
+        """Just behind this call, unless it is a timer."""
 
     # The next five are the `Matchable` protocol, which describes them.
 

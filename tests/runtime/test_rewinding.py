@@ -303,6 +303,22 @@ async def test_forks_onto_code_that_draws_less_get_their_own_uuids(world):
         assert len({(await fork.result(timeout=30))[1][0] for fork in forks}) == 2
 
 
+@pytest.mark.parametrize("kept", [1, 3])
+async def test_the_calls_before_a_bodys_first_draw_count_towards_a_boundary(world, kept):
+    async def before():
+        return [[await do("kept", "original") for _ in range(kept)], await do_with_a_draw("chosen")]
+
+    async def after():
+        return [[await do("kept", run_id()) for _ in range(kept)], await do_with_a_draw("chosen")]
+
+    async with world.runtime(before) as rt:
+        await (await rt.start(workflow(name="w")(before).options(id="original"))).result(timeout=30)
+    async with world.runtime(after) as rt:
+        fork = await rt.get("original").fork(f"step-{kept + 1}")
+        ids, (_, id) = await fork.result(timeout=30)
+    assert (ids, id) == (["original"] * kept, fork.id)
+
+
 @pytest.mark.parametrize("at", ["added", "chosen"])
 async def test_a_fork_keeps_what_was_drawn_behind_a_call_that_new_code_has_added(world, at):
     async def sibling():
