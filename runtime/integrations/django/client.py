@@ -135,7 +135,7 @@ def before_request(**_: object) -> None:
 def after_migrate(using: str, **_: object) -> None:
     """Makes the store's tables on SQLite, where a first start inside `atomic()` could not."""
     if testing.is_active():
-        testing.reset()  # a `TransactionTestCase` has emptied the database
-    elif (database := _sqlite_database()) and database.alias == using and not database.in_atomic_block:
+        return
+    if (database := _sqlite_database()) and database.alias == using and not database.in_atomic_block:
         with BlockingRuntime(project.definitions(), **project.options(worker=False)):
             pass

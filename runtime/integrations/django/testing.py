@@ -7,6 +7,7 @@ which neither an outbox nor another thread's connection could see into. So a sta
 
 import contextlib
 import contextvars
+import functools
 import logging
 import sys
 import threading
@@ -15,6 +16,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 import attrs
+from django.core.management.commands import flush
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -32,6 +34,8 @@ T = TypeVar("T")
 logger = logging.getLogger("perdure")
 
 _HAS_TURN = contextvars.ContextVar("perdure.django.has_turn", default=False)
+_GRACE = 5
+"""Seconds for the steps that a `TransactionTestCase` leaves running to end, before its rows are deleted."""
 
 
 def is_active() -> bool:
@@ -96,7 +100,7 @@ class _TestRuntime(BlockingRuntime):
         self.test, self.thread = test, threading.get_ident()
         self._lent = [each for each in connections.all(initialized_only=True) if _test_cases(each)]
         self._turn, self._over = threading.Lock(), False
-        options = project.options(store="memory://", worker=True, shutdown_grace=0)
+        options = project.options(store="memory://", worker=True, shutdown_grace=0 if self._lent else _GRACE)
         if self._lent:
             self._turn.acquire()
         lend = self._lend if self._lent else None
@@ -192,16 +196,30 @@ def runtime() -> BlockingRuntime:
     global _current
     test = [block for each in connections.all(initialized_only=True) for block in _test_cases(each)]
     if _current is not None and _current.thread == threading.get_ident() and _current.test != test:
-        reset()
+        _reset()
     with _lock:
         if _current is None:
             _current = _TestRuntime(test).__enter__()
+            _reset_before_flush()
         return _current
 
 
-def reset() -> None:
+def _reset() -> None:
     global _current
-    with _lock:
-        ended, _current = _current, None
-    if ended is not None:
-        ended.close()
+    try:
+        if _current is not None:
+            _current.close()  # a step that is still ending gets this runtime, and opens no other
+    finally:
+        _current = None
+
+
+@functools.cache
+def _reset_before_flush() -> None:
+    """A `TransactionTestCase` ends with the command `flush`, and Django sends no signal ahead of it."""
+    handle = flush.Command.handle
+
+    def reset_and_handle(command: flush.Command, **options: Any) -> Any:
+        _reset()
+        return handle(command, **options)
+
+    flush.Command.handle = reset_and_handle  # type: ignore[assignment]

@@ -1,6 +1,8 @@
-"""Workflows that are hard on PostgreSQL's connections."""
+"""Workflows that are hard on Django's connections."""
 
 import asyncio
+import threading
+import time
 
 from asgiref.sync import sync_to_async
 from django.db import connection
@@ -8,6 +10,8 @@ from orders.models import Order
 
 from perdure import Retry, current, step, workflow
 from perdure.integrations.django import runtime
+
+BEGAN, WROTE = threading.Event(), threading.Event()
 
 
 def query(sql):
@@ -66,3 +70,21 @@ async def one_of_many() -> int:
 @workflow
 async def burst(runs: int) -> int:
     return max(await asyncio.gather(*(one_of_many() for _ in range(runs))))
+
+
+def write_late() -> None:
+    BEGAN.set()
+    time.sleep(0.3)
+    runtime().nodes()  # which must not open the next test's runtime
+    Order.objects.create(item="late")
+    WROTE.set()
+
+
+@step
+async def write_late_from_async() -> None:
+    await sync_to_async(write_late)()
+
+
+@workflow(retry=Retry(attempts=1))
+async def order_slowly(kind: str) -> None:
+    await (write_late_from_async if kind == "async" else step(write_late))()
