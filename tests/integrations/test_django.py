@@ -195,5 +195,5 @@ def test_calls_inside_atomic_answer_under_the_test_runner_as_they_do_outside(on_
     assert "Ran 7 tests" in on_sqlite.manage("test", "tests.integrations.django_app.within_cases").stderr
 
 
-def test_a_run_that_a_test_leaves_going_stops_before_the_database_is_emptied(on_sqlite):
-    assert "Ran 6 tests" in on_sqlite.manage("test", "tests.integrations.django_app.leftover_cases").stderr
+def test_a_run_that_a_test_leaves_going_does_not_reach_the_next(on_sqlite):
+    assert "Ran 11 tests" in on_sqlite.manage("test", "tests.integrations.django_app.leftover_cases").stderr

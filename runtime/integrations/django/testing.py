@@ -16,7 +16,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 import attrs
-from django.core.management.commands import flush
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -200,7 +199,7 @@ def runtime() -> BlockingRuntime:
     with _lock:
         if _current is None:
             _current = _TestRuntime(test).__enter__()
-            _reset_before_flush()
+            _reset_after_each_test()
         return _current
 
 
@@ -214,12 +213,14 @@ def _reset() -> None:
 
 
 @functools.cache
-def _reset_before_flush() -> None:
-    """A `TransactionTestCase` ends with the command `flush`, and Django sends no signal ahead of it."""
-    handle = flush.Command.handle
+def _reset_after_each_test() -> None:
+    """Django has no signal for a test's end, so this wraps the method that then cleans its database."""
+    from django.test import SimpleTestCase, TransactionTestCase
 
-    def reset_and_handle(command: flush.Command, **options: Any) -> Any:
+    def reset_and_tear_down(case: object, tear_down: Callable[[object], None]) -> None:
         _reset()
-        return handle(command, **options)
+        tear_down(case)
 
-    flush.Command.handle = reset_and_handle  # type: ignore[assignment]
+    kinds: list[Any] = [SimpleTestCase, TransactionTestCase]
+    for kind in kinds:
+        kind._post_teardown = functools.partialmethod(reset_and_tear_down, kind._post_teardown)  # noqa: SLF001

@@ -1,10 +1,11 @@
 """For Django's test runner: a run that a test leaves going must not reach the next test."""
 
-from django.test import TransactionTestCase
+from django.core.management import call_command
+from django.test import SimpleTestCase, TestCase, TransactionTestCase
 from orders.models import Order
 
 from perdure.integrations.django import runtime
-from tests.integrations.django_app.workflows import BEGAN, WROTE, order_slowly
+from tests.integrations.django_app.workflows import BEGAN, WROTE, census, idle, order_slowly
 
 
 class LeavingARun(TransactionTestCase):
@@ -28,3 +29,28 @@ class LeavingAnAsyncStep(LeavingARun):
 
 class WithNoSignalAfterTheFlush(LeavingARun):
     available_apps = ["orders", "tests.integrations.django_app"]
+
+
+class WithNoDatabase(SimpleTestCase):
+    def test_1_leaves_a_run(self):
+        assert runtime().start(idle.options(id="idle")).created
+
+    def test_2_does_not_find_it(self):
+        assert runtime().start(idle.options(id="idle")).created
+
+
+class AfterAnAsyncTest(TestCase):
+    async def test_1_opens_the_runtime_on_another_thread(self):
+        assert runtime().start(idle.options(id="idle")).created
+
+    def test_2_has_its_own_runtime_whose_steps_see_its_rows(self):
+        assert runtime().start(idle.options(id="idle")).created
+        Order.objects.create(item="tea")
+        assert runtime().start(census).result(timeout=30) == 1
+
+
+class FlushingByItself(TransactionTestCase):
+    def test_its_runs_go_on(self):
+        run = runtime().start(idle)
+        call_command("flush", interactive=False)
+        assert [info.id for info in runtime().runs()] == [run.id]

@@ -88,3 +88,8 @@ async def write_late_from_async() -> None:
 @workflow(retry=Retry(attempts=1))
 async def order_slowly(kind: str) -> None:
     await (write_late_from_async if kind == "async" else step(write_late))()
+
+
+@workflow
+async def idle() -> None:
+    await asyncio.sleep(3600)
