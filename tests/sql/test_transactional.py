@@ -170,11 +170,13 @@ async def test_a_cancel_between_attempts_finds_the_stored_result(app, executor):
 async def test_a_cancel_after_a_restart_finds_the_stored_result(app):
     async def hang(context, proceed):
         await proceed()
+        hanging.set()
         await asyncio.Event().wait()
 
-    paying = calling(debit_of(app))
+    paying, hanging = calling(debit_of(app)), asyncio.Event()
     async with running(app, paying, plugins=[Plugin("hang", around_step=hang)]):
-        await eventually(lambda: app.ledger)
+        await eventually(hanging.is_set)  # aiosqlite leaks a connection that is cancelled while it opens
+        assert app.ledger == [250]
     async with Runtime(store=app.store) as client:
         await client.get("run").cancel()
     async with running(app, paying) as run:
